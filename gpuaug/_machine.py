@@ -1,0 +1,40 @@
+"""What this process may use of the machine."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The cores that affinity and the container's quota leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min(cores or 1, _cpu_quota())))
+
+
+def _cpu_quota() -> float:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
+            quota, period = map(int, words)
+        except (OSError, ValueError):  # No such controller, or a quota of "max".
+            continue
+        if quota > 0:
+            return quota / period
+    return math.inf
+
+
+def ranks_on_this_machine() -> int:
+    """How many training processes share this machine, by the launcher's own count."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if (count := os.environ.get(name, "")).isdigit():
+            return max(1, int(count))
+    return 1
+
+
+def home() -> Path:
+    """The folder for the default disk cache and the self-check's verdicts."""
+    if chosen := os.environ.get("GPUAUG_HOME"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuaug")

@@ -1,0 +1,81 @@
+"""What storage tells the layers above it about a file."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+Source = str | bytes
+"""A path, URL or archive member; or the encoded bytes themselves."""
+
+Window = tuple[int, int, int, int]
+"""Left, top, right and bottom in whole pixels, with right and bottom excluded."""
+
+Mode = Literal["RGB", "L", "unchanged", "labels"]
+
+
+class Reading(NamedTuple):
+    """How a file becomes pixels. With the source, it keys the caches of decoded pixels.
+
+    "labels" gives one channel of ids: `remap` holds pairs of an id or RGB triple and its new id,
+    and `threshold` makes 1 of the values above it and 0 of the rest.
+    """
+
+    mode: Mode
+    remap: tuple[tuple[Hashable, int], ...] | None = None
+    threshold: float | None = None
+
+
+class Header(NamedTuple):
+    """A file's description, in the stored frame: EXIF `orientation` (1 to 8) is not applied.
+
+    `channels` and `dtype` are those of mode "unchanged". `plain_jpeg` marks an 8-bit,
+    Huffman-coded YCbCr or grey JPEG, which every JPEG decoder reads alike.
+    """
+
+    format: str
+    height: int
+    width: int
+    channels: int
+    dtype: np.dtype
+    orientation: int = 1
+    plain_jpeg: bool = False
+
+
+class Patch(NamedTuple):
+    """Decoded pixels that cover a part of an image, perhaps at a lower resolution.
+
+    `pixels` is (H, W, C) with contiguous rows, and must not be written to. It is a tensor only
+    when it comes from the device cache. Its point (x, y) is the stored image's point
+    (left + x * step_x, top + y * step_y).
+    """
+
+    pixels: np.ndarray | torch.Tensor
+    left: float = 0
+    top: float = 0
+    step_x: float = 1
+    step_y: float = 1
+
+
+class Opened(Protocol):
+    """An image whose size is known and whose pixels can be asked for."""
+
+    name: str
+    header: Header
+    channels: int
+    dtype: np.dtype
+    """Of the pixels under this reading. For "labels", only the patch's own dtype counts."""
+    encoded: bytes | None
+    """The file's bytes if a backend may decode them itself, and None if it must call `patch`."""
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        """Pixels that cover at least `window`, coarser than stored by at most `reduce`.
+
+        A cache with `max_side` may give coarser ones still.
+        """
+        ...

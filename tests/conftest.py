@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from gpuaug import _errors
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs ../shared/data")
+    return SHARED_DATA
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    _errors._already_said.clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUAUG_HOME", str(tmp_path_factory.mktemp("gpuaug-home")))
+        yield
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", "cpu"), id="cpu"),
+        pytest.param(("kornia", "cpu"), id="kornia"),
+        pytest.param(("dali", "cpu"), id="dali"),
+        pytest.param(("kornia", "cuda"), id="kornia-cuda", marks=pytest.mark.gpu),
+        pytest.param(("dali", "cuda"), id="dali-cuda", marks=pytest.mark.gpu),
+    ]
+)
+def backend(request):
+    """Loader arguments for each backend: `DataLoader(..., **backend)`."""
+    name, device = request.param
+    if name == "dali":
+        pytest.importorskip("nvidia.dali")
+    return {"backend": name, "device": device}
