@@ -1,0 +1,17 @@
+"""Bytes, headers and caches: everything between a sample's source and its pixels."""
+
+from gpuaug.storage.settings import Cache, as_cache
+from gpuaug.storage.sources import exists, list_files, read_bytes
+from gpuaug.storage.store import Counters, Request, Store, open_now
+
+__all__ = [
+    "Cache",
+    "Counters",
+    "Request",
+    "Store",
+    "as_cache",
+    "exists",
+    "list_files",
+    "open_now",
+    "read_bytes",
+]

@@ -1,0 +1,36 @@
+"""The two kinds of opened image: one that holds a file's bytes, and one that holds its pixels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuaug._errors import BadSample
+from gpuaug.storage import codecs
+from gpuaug.storage.types import Header, Patch, Reading, Window
+
+
+class EncodedImage:
+    """A file's bytes, decoded as far as each call of `patch` needs."""
+
+    __slots__ = ("_data", "_reading", "channels", "dtype", "encoded", "header", "name")
+
+    def __init__(self, name: str, data: bytes, reading: Reading) -> None:
+        self.name = name
+        self.encoded: bytes | None = data
+        self._data = data
+        self._reading = reading
+        try:
+            self.header: Header = codecs.read_header(data)
+            channels, dtype = codecs.pixel_format(self.header, reading)
+        except BadSample as error:
+            error.source = name
+            raise
+        self.channels: int = channels
+        self.dtype: np.dtype = dtype
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        try:
+            return codecs.decode(self._data, self.header, self._reading, window, reduce)
+        except BadSample as error:
+            error.source = self.name
+            raise
