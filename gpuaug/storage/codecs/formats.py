@@ -1,0 +1,96 @@
+"""Tells a file's format by its content, and hands it to that format's module."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from gpuaug._errors import BadSample, warn_once
+from gpuaug.storage.codecs import jpeg, modes, npy, pillow, png, tiff
+from gpuaug.storage.codecs.raster import check_size, damaged
+from gpuaug.storage.types import Header, Patch, Reading, Window
+
+_OWN_MODULES = {"JPEG": jpeg, "PNG": png, "TIFF": tiff, "NPY": npy}
+
+
+def read_header(data: bytes) -> Header:
+    """Describe an image without decoding it. An empty, truncated or oversized one is an error."""
+    codec = _codec_for(data)
+    try:
+        header = codec.read_header(data)
+    except BadSample:
+        raise
+    except Exception as error:  # Libraries raise every kind of exception at a damaged file.
+        name = next((name for name, own in _OWN_MODULES.items() if own is codec), "image")
+        raise damaged(name, _reason(error)) from error
+    if header is None:
+        raise BadSample(_describe_unknown(data))
+    check_size(header)
+    return header
+
+
+def decode(
+    data: bytes, header: Header, reading: Reading, window: Window | None = None, reduce: int = 1
+) -> Patch:
+    """Pixels that cover at least `window`, coarser than stored by at most `reduce`."""
+    if reading.mode == "labels":
+        reduce = 1
+        if reading.remap is not None or header.channels > 1 or header.dtype.kind == "f":
+            window = None  # Whether a mask is valid must not depend on the crop that was drawn.
+        if header.format == "JPEG" and reading.threshold is None:
+            warn_once(
+                "A mask is stored as JPEG, whose compression invents ids along edges. Save masks "
+                "as PNG or, if they have two classes, pass Mask(..., threshold=127)."
+            )
+    try:
+        raster = _OWN_MODULES.get(header.format, pillow).decode(data, header, window, reduce)
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:
+        raise damaged(header.format, _reason(error)) from error
+    pixels = modes.interpret(raster, reading)
+    return Patch(pixels, raster.left, raster.top, raster.step, raster.step)
+
+
+def _codec_for(data: bytes) -> ModuleType:
+    for codec in _OWN_MODULES.values():
+        if data.startswith(codec.SIGNATURES):
+            return codec
+    return pillow
+
+
+def _reason(error: Exception) -> str:
+    return str(error)[:200] or type(error).__name__
+
+
+def _describe_unknown(data: bytes) -> str:
+    if not data:
+        return "the file is empty. Fetch it again, or remove it."
+    text = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return "the file is a Git LFS pointer, not an image. Run `git lfs pull` to fetch the image."
+    if text.startswith(b"<") and b"<svg" in text and b"<html" not in text:
+        return "the file is an SVG drawing. Render it to PNG first."
+    if text.startswith((b"<", b'{"')):
+        kind = "an HTML or XML page" if text.startswith(b"<") else "JSON text"
+        return f"the file is {kind}, not an image, as after a failed download. Fetch it again."
+    if data.startswith(b"\0\5\26\7"):
+        return "the file is macOS metadata (a `._` file), not an image. Leave such files out."
+    for offset, signatures, kind in _UNSUPPORTED:
+        if data.startswith(signatures, offset):
+            return f"the file is {kind}, which gpuaug does not decode. Convert it to JPEG or PNG."
+    return (
+        f"the file is not an image in a known format: it starts with {data[:12]!r}. Check the "
+        "path, or convert it to JPEG, PNG, TIFF, WebP, AVIF, BMP, GIF or .npy."
+    )
+
+
+_UNSUPPORTED = (
+    (4, (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"), "a HEIC image"),
+    (4, (b"ftyp",), "a video"),
+    (0, (b"\xff\x0a", b"\0\0\0\x0cJXL "), "a JPEG XL image"),
+    (0, (b"v/1\x01",), "an OpenEXR image"),
+    (128, (b"DICM",), "a DICOM image"),
+    (0, (b"%PDF",), "a PDF document"),
+    (0, (b"PK\3\4",), "a zip or .npz archive"),
+    (0, (b"\x1f\x8b",), "gzip data"),
+)

@@ -1,0 +1,75 @@
+"""JPEG files: the header, and the choice of a decoder."""
+
+from __future__ import annotations
+
+import io
+import struct
+
+import numpy as np
+
+from gpuaug.storage.codecs import exif, pillow
+from gpuaug.storage.codecs.raster import UINT8, UINT16, Raster, damaged, truncated
+from gpuaug.storage.types import Header, Window
+
+SIGNATURES = (b"\xff\xd8\xff",)
+
+_START_OF_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_WITHOUT_LENGTH = frozenset([0x00, 0x01, 0xFF, *range(0xD0, 0xDA)])
+_segment = struct.Struct(">BBH").unpack_from
+_frame = struct.Struct(">BHHB").unpack_from
+
+
+def read_header(data: bytes) -> Header:
+    try:
+        frame, scan, orientation, stored_as_rgb = _walk_segments(data)
+        bits, height, width, channels = _frame(data, frame + 4)
+    except struct.error:
+        raise truncated("JPEG") from None
+    # Coded data never holds this marker, and a thumbnail's own lies before the scan.
+    if data.rfind(b"\xff\xd9", scan) < 0:
+        raise truncated("JPEG")
+    if channels not in (1, 3, 4) or not 2 <= bits <= 16:
+        raise damaged("JPEG", f"it claims {channels} channels of {bits} bits")
+    plain = bits == 8 and data[frame + 1] in _HUFFMAN_FRAMES and channels != 4
+    if channels == 3 and (stored_as_rgb or data[frame + 10 : frame + 17 : 3] == b"RGB"):
+        plain = False
+    return Header(
+        "JPEG", height, width, channels, UINT16 if bits > 8 else UINT8, orientation, plain
+    )
+
+
+def _walk_segments(data: bytes) -> tuple[int, int, int, bool]:
+    """Where the frame and the first scan start, the orientation, and Adobe's word for RGB."""
+    position, frame, orientation, stored_as_rgb = 2, 0, 0, False
+    while True:
+        lead, marker, length = _segment(data, position)
+        if lead != 0xFF or marker in _WITHOUT_LENGTH:  # Padding, which decoders pass over.
+            position = data.find(b"\xff", position + 1)
+            if position < 0:
+                raise truncated("JPEG")
+            continue
+        if marker == _START_OF_SCAN:
+            break
+        if marker in _FRAMES:
+            frame = frame or position
+        elif marker == _EXIF and not orientation and data.startswith(b"Exif\0", position + 4):
+            orientation = exif.orientation(data, position + 10, position + 2 + length)
+        elif marker == _ADOBE and data.startswith(b"Adobe", position + 4):
+            stored_as_rgb = data.startswith(b"\0", position + 15)
+        position += 2 + length
+    if not frame:
+        raise damaged("JPEG", "it has no frame header")
+    return frame, position, orientation or 1, stored_as_rgb
+
+
+def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> Raster:
+    if header.dtype == UINT16:
+        import imagecodecs
+
+        samples = np.atleast_3d(imagecodecs.jpeg8_decode(data))
+        return Raster(samples << 4 | samples >> 8)
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    return pillow.to_raster(JpegImageFile(io.BytesIO(data)))

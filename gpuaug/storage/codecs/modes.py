@@ -1,0 +1,91 @@
+"""Gives stored samples the channels that a reading asks for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuaug._errors import BadSample
+from gpuaug.storage.codecs.labels import to_labels
+from gpuaug.storage.codecs.raster import FLOAT32, UINT8, Raster, working_dtype
+from gpuaug.storage.types import Header, Reading
+
+# ITU-R 601 weights in 16-bit fixed point, as Pillow has them.
+_LUMA = (19595, 38470, 7471)
+
+
+def pixel_format(header: Header, reading: Reading) -> tuple[int, np.dtype]:
+    """The channels and dtype that `decode` gives. The dtype of labels depends on their values."""
+    if reading.mode == "unchanged":
+        return header.channels, header.dtype
+    if reading.mode == "labels":
+        return 1, header.dtype if header.dtype == UINT8 else np.dtype(np.int64)
+    if header.channels > 4:
+        raise _too_many_channels(header.channels, reading.mode)
+    return 3 if reading.mode == "RGB" else 1, header.dtype
+
+
+def convert(pixels: np.ndarray, reading: Reading) -> np.ndarray:
+    """Read an (H, W, C) array as a file with those samples would be, copying only to change it."""
+    return interpret(Raster(pixels), reading)
+
+
+def interpret(raster: Raster, reading: Reading) -> np.ndarray:
+    """(H, W, C) pixels with contiguous rows."""
+    pixels, mode = raster.samples, reading.mode
+    dtype = working_dtype(pixels.dtype)
+    if raster.cmyk and mode != "unchanged":
+        pixels = _inks_to_rgb(pixels)
+    if mode == "labels":
+        return _with_contiguous_rows(to_labels(pixels, raster.palette, reading))
+    if raster.palette is not None:
+        # Converting the palette spares a pass over the pixels.
+        colours = _in_mode(raster.palette[None], mode)[0]
+        return colours.take(pixels[..., 0], axis=0, mode="clip")
+    if pixels.dtype != dtype:
+        pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(dtype)
+    return _with_contiguous_rows(_in_mode(pixels, mode))
+
+
+def _in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
+    channels = pixels.shape[2]
+    if mode == "unchanged" or channels == (3 if mode == "RGB" else 1):
+        return pixels
+    if channels > 4:
+        raise _too_many_channels(channels, mode)
+    if mode == "L":
+        return pixels[..., :1] if channels == 2 else _luma(pixels)
+    # Three strided copies are several times faster than one with an inner loop of three.
+    rgb = np.empty((*pixels.shape[:2], 3), pixels.dtype)
+    for channel in range(3):
+        rgb[..., channel] = pixels[..., channel if channels == 4 else 0]
+    return rgb
+
+
+def _luma(pixels: np.ndarray) -> np.ndarray:
+    exact = pixels.dtype.kind == "u" and pixels.itemsize <= 2
+    wide = np.uint32 if exact else np.float64
+    total = sum(pixels[..., c : c + 1] * wide(weight) for c, weight in enumerate(_LUMA))
+    if pixels.dtype == FLOAT32:
+        return np.asarray(total / 65536, FLOAT32)
+    return np.asarray((total + 32768) // 65536).astype(pixels.dtype)
+
+
+def _inks_to_rgb(inks: np.ndarray) -> np.ndarray:
+    if inks.dtype.kind != "u":
+        return (1 - inks[..., :3]) * (1 - inks[..., 3:4])
+    full = np.iinfo(inks.dtype).max
+    paper = (full - inks).astype(np.uint16 if inks.dtype == UINT8 else np.uint64)
+    return ((paper[..., :3] * paper[..., 3:4] + full // 2) // full).astype(inks.dtype)
+
+
+def _with_contiguous_rows(pixels: np.ndarray) -> np.ndarray:
+    if pixels.flags.c_contiguous or (pixels.strides[0] > 0 and pixels[0].flags.c_contiguous):
+        return pixels
+    return np.ascontiguousarray(pixels)
+
+
+def _too_many_channels(channels: int, mode: str) -> BadSample:
+    return BadSample(
+        f"the image has {channels} channels, so it cannot be read as {mode}. "
+        'Pass mode="unchanged" to keep them all.'
+    )

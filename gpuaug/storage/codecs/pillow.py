@@ -1,0 +1,113 @@
+"""PIL images, and the formats that Pillow decodes: WebP, AVIF, BMP, GIF and a few more."""
+
+from __future__ import annotations
+
+import importlib
+import io
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpuaug._errors import BadSample
+from gpuaug.storage.codecs import exif, modes
+from gpuaug.storage.codecs.raster import (
+    FLOAT32,
+    UINT8,
+    UINT16,
+    Raster,
+    colour_palette,
+    truncated,
+)
+from gpuaug.storage.types import Header, Reading, Window
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
+
+# A closed list, since others of Pillow's plugins start programs or accept nearly any bytes.
+_PLUGINS = ("WebP", "Avif", "Bmp", "Gif", "Ppm", "Jpeg2K")
+_FORMATS = ("WEBP", "AVIF", "BMP", "GIF", "PPM", "JPEG2000")
+
+_CHANNELS = {"1": 1, "L": 1, "I": 1, "F": 1, "LA": 2, "La": 2, "RGBA": 4, "RGBa": 4, "CMYK": 4}
+_PLAINER_MODE = {"La": "LA", "RGBa": "RGBA", "RGBX": "RGB", "PA": "P"}
+_ORIENTATION_TAG = 0x0112
+
+
+def from_pil(image: Image, reading: Reading) -> np.ndarray:
+    """A PIL image's (H, W, C) pixels, by the rules for files."""
+    try:
+        if reading.mode != "unchanged" and image.mode in ("YCbCr", "HSV", "LAB"):
+            image = image.convert("RGB")
+        raster = to_raster(image)
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise BadSample(
+            f"the PIL image cannot be loaded ({error}). Check that its file is sound and open."
+        ) from error
+    return modes.interpret(raster, reading)
+
+
+def pil_orientation(image: Image) -> int:
+    """The EXIF orientation that the pixels of `from_pil` still need."""
+    if image.format == "TIFF":  # Pillow turns these upright itself as it loads them.
+        return 1
+    try:
+        return exif.valid_orientation(image.getexif().get(_ORIENTATION_TAG))
+    except Exception:  # Viewers show a picture with unreadable EXIF as it is stored.
+        return 1
+
+
+def to_raster(image: Image) -> Raster:
+    if image.mode in ("La", "RGBa", "RGBX"):
+        image = image.convert(_PLAINER_MODE[image.mode])
+    samples = np.asarray(image)
+    if samples.ndim == 2:
+        samples = samples[..., None]
+    if image.mode == "1":  # Pillow's True is the byte 255, which NumPy does not expect.
+        return Raster(samples.view(UINT8) != 0)
+    if image.mode in ("P", "PA"):
+        return Raster(samples[..., :1], colour_palette(bytes(image.getpalette("RGB") or ())))
+    return Raster(samples, cmyk=image.mode == "CMYK")
+
+
+def read_header(data: bytes) -> Header | None:
+    """None if the data is in none of these formats."""
+    image = _open(data)
+    if image is None:
+        return None
+    channels, dtype = _CHANNELS.get(image.mode, 3), FLOAT32 if image.mode == "F" else UINT8
+    if image.mode.startswith("I"):  # In these formats, always 16 bits.
+        channels, dtype = 1, UINT16
+    return Header(
+        str(image.format), image.height, image.width, channels, dtype, pil_orientation(image)
+    )
+
+
+def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> Raster:
+    image = _open(data)
+    assert image is not None
+    raster = to_raster(image)
+    if image.mode == "I":
+        return Raster(raster.samples.astype(UINT16))
+    return raster
+
+
+def _open(data: bytes) -> ImageFile | None:
+    """As `PIL.Image.open`, but for its limit on pixels: gpuaug has its own."""
+    if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
+        if int.from_bytes(data[4:8], "little") + 8 > len(data):
+            raise truncated("WEBP")
+    for factory, accepts in _openers():
+        # A string in place of True says that this build of Pillow lacks the codec.
+        if accepts(data[:16]) is True:
+            return factory(io.BytesIO(data), "")
+    return None
+
+
+@cache
+def _openers() -> list:
+    from PIL import Image
+
+    for plugin in _PLUGINS:
+        importlib.import_module(f"PIL.{plugin}ImagePlugin")
+    return [Image.OPEN[name] for name in _FORMATS if name in Image.OPEN]
