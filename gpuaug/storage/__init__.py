@@ -2,7 +2,7 @@
 
 from gpuaug.storage.settings import Cache, as_cache
 from gpuaug.storage.sources import exists, list_files, read_bytes
-from gpuaug.storage.store import Counters, Request, Store, open_now
+from gpuaug.storage.store import Counters, Request, Store, name_of, open_now
 
 __all__ = [
     "Cache",
@@ -12,6 +12,7 @@ __all__ = [
     "as_cache",
     "exists",
     "list_files",
+    "name_of",
     "open_now",
     "read_bytes",
 ]

@@ -1,18 +1,36 @@
-"""A loader's way to its files."""
+"""A loader's way to its files: through the caches, and ahead of need where storage is slow."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import os
+import threading
+import weakref
+from typing import NamedTuple
 
-from gpuaug.storage.settings import Cache, as_cache
+import torch
+
+from gpuaug.storage.archives import distrust_archives
+from gpuaug.storage.disk_cache import DiskCache
+from gpuaug.storage.failures import redact
+from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.pixel_cache import PixelCache, keeps_pixels, key_of
+from gpuaug.storage.read_ahead import ReadAhead, Ticket
+from gpuaug.storage.settings import Cache, as_cache, bytes_in, is_on
 from gpuaug.storage.sources import read_bytes
 from gpuaug.storage.types import Opened, Reading, Source
 
-if TYPE_CHECKING:
-    import torch
+# After this many hits in a row, the latency of storage no longer matters.
+_HITS_THAT_HIDE_STORAGE = 256
 
 
 class Counters(NamedTuple):
+    """Totals since the store was made.
+
+    `files_read` and `bytes_read` count reads of the sources themselves. With any cache on, each
+    file is a hit if some cache had it, and a miss otherwise. `cached_bytes` is the memory that
+    this store's decoded pixels take now.
+    """
+
     files_read: int = 0
     bytes_read: int = 0
     cache_hits: int = 0
@@ -21,42 +39,151 @@ class Counters(NamedTuple):
     cached_bytes: int = 0
 
 
-def open_now(source: Source, reading: Reading) -> Opened:
-    from gpuaug.storage.opened import EncodedImage
+def name_of(source: Source) -> str:
+    """What to call a source in a message."""
+    return redact(source) if isinstance(source, str) else f"<{len(source)} encoded bytes>"
 
-    if isinstance(source, str):
-        return EncodedImage(source, read_bytes(source), reading)
-    return EncodedImage(f"<{len(source)} encoded bytes>", source, reading)
+
+def open_now(source: Source, reading: Reading) -> Opened:
+    """Open a source on this thread, with no cache."""
+    data = read_bytes(source) if isinstance(source, str) else source
+    return EncodedImage(name_of(source), data, reading)
+
+
+class _Reader:
+    """Reads through the disk cache, and counts. I/O threads hold this rather than the store."""
+
+    def __init__(self, cache: Cache | None) -> None:
+        cache = cache or Cache()
+        has_disk = is_on(cache.disk) or (cache.dir is not None and cache.disk is None)
+        self._disk = DiskCache(cache.dir, bytes_in(cache.disk)) if has_disk else None
+        self.has_cache = has_disk or keeps_pixels(cache)
+        self.closed = threading.Event()
+        self.files = self.size = self.disk_hits = self.retries = 0
+
+    def read(self, source: str) -> bytes:
+        if self._disk is None:
+            data = read_bytes(source, self._pause)
+        else:
+            data, is_hit = self._disk.read(source, self._pause)
+            if is_hit:
+                self.disk_hits += 1
+                return data
+        size = len(data)
+        self.files += 1
+        self.size += size
+        return data
+
+    def _pause(self, seconds: float) -> bool:
+        self.retries += 1
+        return self.closed.wait(seconds)
 
 
 class Request:
-    def __init__(self, source: Source, reading: Reading) -> None:
+    """A file that will be needed soon."""
+
+    __slots__ = ("_store", "_ticket", "reading", "source")
+
+    def __init__(
+        self, store: Store, source: Source, reading: Reading, ticket: Ticket | None
+    ) -> None:
+        self._store = store
+        self._ticket = ticket
         self.source = source
         self.reading = reading
 
     def open(self) -> Opened:
-        return open_now(self.source, self.reading)
+        """Wait for the file, or read it here if no thread has begun to."""
+        store, source = self._store, self.source
+        pixels = store._pixels
+        if pixels is None:
+            return EncodedImage(name_of(source), self._bytes(), self.reading)
+        key = key_of(source, self.reading)
+        entry = pixels.entries.get(key)
+        if entry is not None:
+            store._pixel_hits += 1
+            if self._ticket is not None:
+                self.cancel()
+            return entry
+        store._hits_at_last_miss = store._pixel_hits
+        if not isinstance(source, str):
+            store._encoded_misses += 1
+        return pixels.open(key, name_of(source), self._bytes())
+
+    def _bytes(self) -> bytes:
+        if not isinstance(self.source, str):
+            return self.source
+        ticket, ahead = self._ticket, self._store._ahead
+        return ahead.read(self.source) if ticket is None else ahead.take(ticket)
 
     def cancel(self) -> None:
-        pass
+        """Free whatever was read, and read no more. It is safe at any time, on any thread."""
+        ticket, self._ticket = self._ticket, None
+        if ticket is not None and self._store._process == os.getpid():
+            self._store._ahead.drop(ticket)
 
 
 class Store:
-    wanted_ahead = 0
+    """One loader's reads and caches. `device` is where a device cache keeps its pixels."""
 
     def __init__(
         self, cache: Cache | str | None = None, device: torch.device | None = None
     ) -> None:
-        self.cache = as_cache(cache)
+        self.cache = cache = as_cache(cache)
+        self._reader = _Reader(cache)
+        self._ahead = ReadAhead(self._reader.read)
+        self._latency = self._ahead.latency
+        self._pixels = PixelCache(cache, device) if cache and keeps_pixels(cache) else None
+        self._pixel_hits = self._hits_at_last_miss = self._encoded_misses = 0
+        self._process = os.getpid()
+        self._release = weakref.finalize(
+            self, _release, self._process, self._reader, self._ahead, self._pixels
+        )
+        self._release.atexit = False
+        distrust_archives()
 
     def request(self, source: Source, reading: Reading) -> Request:
-        return Request(source, reading)
+        """Announce a file, in the order of need. This never waits for storage."""
+        if self._latency.is_slow and isinstance(source, str):
+            is_cached = self._pixels is not None and (source, reading) in self._pixels.entries
+            if not is_cached and self._release.alive:
+                return Request(self, source, reading, self._ahead.submit(source))
+        return Request(self, source, reading, None)
+
+    @property
+    def wanted_ahead(self) -> int:
+        """How many files to keep requested to hide the present latency: 0 where it is low."""
+        latency = self._latency
+        is_hidden = self._pixel_hits - self._hits_at_last_miss > _HITS_THAT_HIDE_STORAGE
+        # Beyond those in flight, as many again are read and waiting, to ride out a slow one.
+        return 2 * latency.depth if latency.is_known and latency.is_slow and not is_hidden else 0
 
     def counters(self) -> Counters:
-        return Counters()
+        reader = self._reader
+        return Counters(
+            files_read=reader.files,
+            bytes_read=reader.size,
+            cache_hits=self._pixel_hits + reader.disk_hits,
+            cache_misses=reader.files + self._encoded_misses if reader.has_cache else 0,
+            retries=reader.retries,
+            cached_bytes=self._pixels.size if self._pixels else 0,
+        )
 
     def rest(self) -> None:
-        pass
+        """End the I/O threads and idle connections, and keep the caches."""
+        if self._process == os.getpid():
+            self._ahead.rest()
 
     def close(self) -> None:
-        pass
+        """Rest, and let go of the cached pixels. It is safe twice, and never waits long."""
+        self._release()
+
+
+def _release(process: int, reader: _Reader, ahead: ReadAhead, pixels: PixelCache | None) -> None:
+    # A forked worker inherits the locks as they stood, but not the threads that would open them.
+    if process != os.getpid():
+        return
+    reader.closed.set()
+    ahead.close()
+    if pixels is not None:
+        pixels.close()
