@@ -41,6 +41,7 @@ def decode(
                 "A mask is stored as JPEG, whose compression invents ids along edges. Save masks "
                 "as PNG or, if they have two classes, pass Mask(..., threshold=127)."
             )
+    window = _inside(window, header)
     try:
         raster = _OWN_MODULES.get(header.format, pillow).decode(data, header, window, reduce)
     except (BadSample, MemoryError):
@@ -49,6 +50,20 @@ def decode(
         raise damaged(header.format, _reason(error)) from error
     pixels = modes.interpret(raster, reading)
     return Patch(pixels, raster.left, raster.top, raster.step, raster.step)
+
+
+def _inside(window: Window | None, header: Header) -> Window:
+    """At least one pixel, and none outside the image: the compiled decoders rely on it."""
+    if window is None:
+        return 0, 0, header.width, header.height
+    left, top, right, bottom = map(int, window)
+    left, top = min(max(left, 0), header.width - 1), min(max(top, 0), header.height - 1)
+    return (
+        left,
+        top,
+        min(max(right, left + 1), header.width),
+        min(max(bottom, top + 1), header.height),
+    )
 
 
 def _codec_for(data: bytes) -> ModuleType:

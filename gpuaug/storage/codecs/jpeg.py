@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 
+from gpuaug._errors import BadSample
 from gpuaug.storage.codecs import exif, pillow
 from gpuaug.storage.codecs.raster import UINT8, UINT16, Raster, damaged, truncated
 from gpuaug.storage.types import Header, Window
+
+Decoder = Callable[[bytes, Header, Window, int], Raster]
 
 SIGNATURES = (b"\xff\xd8\xff",)
 
 _START_OF_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_LOSSLESS_FRAME = 0xC3
 _WITHOUT_LENGTH = frozenset([0x00, 0x01, 0xFF, *range(0xD0, 0xDA)])
 _segment = struct.Struct(">BBH").unpack_from
 _frame = struct.Struct(">BHHB").unpack_from
@@ -64,12 +70,59 @@ def _walk_segments(data: bytes) -> tuple[int, int, int, bool]:
     return frame, position, orientation or 1, stored_as_rgb
 
 
-def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> Raster:
-    if header.dtype == UINT16:
-        import imagecodecs
+def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
+    if not header.plain_jpeg:
+        frame = _walk_segments(data)[0]
+        if data[frame + 4] != 8 or data[frame + 1] == _LOSSLESS_FRAME:
+            return _decode_deep(data, header, bits=data[frame + 4])
+    step = 8 if reduce >= 8 else 4 if reduce >= 4 else 2 if reduce >= 2 else 1
+    if step > 1:
+        left, top, right, bottom = window
+        window = left // step, top // step, -(-right // step), -(-bottom // step)
+    return _decoder()(data, header, window, step)
 
-        samples = np.atleast_3d(imagecodecs.jpeg8_decode(data))
-        return Raster(samples << 4 | samples >> 8)
+
+def _decode_deep(data: bytes, header: Header, bits: int) -> Raster:
+    """A 12-bit or lossless file, scaled to the range of its dtype."""
+    import imagecodecs
+
+    samples = imagecodecs.jpeg8_decode(data).reshape(header.height, header.width, header.channels)
+    stored, full = 2**bits - 1, np.iinfo(header.dtype).max
+    if stored != full:
+        samples = ((samples * np.uint32(full) + stored // 2) // stored).astype(header.dtype)
+    return Raster(~samples, cmyk=True) if header.channels == 4 else Raster(samples)
+
+
+def _decode_with_pillow(data: bytes, header: Header, window: Window, step: int) -> Raster:
     from PIL.JpegImagePlugin import JpegImageFile
 
-    return pillow.to_raster(JpegImageFile(io.BytesIO(data)))
+    image = JpegImageFile(io.BytesIO(data))
+    if image.size != (header.width, header.height):
+        raise damaged("JPEG", "its headers disagree about its size")
+    while step > min(image.size):
+        step //= 2
+    image.draft(None, (header.width // step, header.height // step))
+    return pillow.to_raster(image)._replace(step=step)
+
+
+@cache
+def _decoder() -> Decoder:
+    """libjpeg-turbo itself where it can be reached and agrees with Pillow, else Pillow."""
+    from PIL import Image
+
+    from gpuaug.storage.codecs import libjpeg
+
+    file = io.BytesIO()
+    Image.frombytes("RGB", (64, 48), bytes(range(256)) * 36).save(file, "JPEG")
+    data, window = file.getvalue(), (21, 9, 30, 20)
+    header = read_header(data)
+    expected = _decode_with_pillow(data, header, window, 2).samples[9:20, 21:30]
+    for api in libjpeg.candidate_apis():
+        try:
+            found = libjpeg.decode(api, data, header, window, 2)
+        except BadSample:
+            continue
+        left = found.left // 2
+        if np.array_equal(found.samples[:, 21 - left : 30 - left], expected):
+            return partial(libjpeg.decode, api)
+    return _decode_with_pillow

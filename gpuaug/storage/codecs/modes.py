@@ -6,11 +6,12 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.storage.codecs.labels import to_labels
-from gpuaug.storage.codecs.raster import FLOAT32, UINT8, Raster, working_dtype
+from gpuaug.storage.codecs.raster import FLOAT32, UINT8, Raster, flat, lookups, working_dtype
 from gpuaug.storage.types import Header, Reading
 
 # ITU-R 601 weights in 16-bit fixed point, as Pillow has them.
 _LUMA = (19595, 38470, 7471)
+_GREYS = np.arange(256, dtype=UINT8).repeat(3).reshape(256, 3)
 
 
 def pixel_format(header: Header, reading: Reading) -> tuple[int, np.dtype]:
@@ -39,8 +40,7 @@ def interpret(raster: Raster, reading: Reading) -> np.ndarray:
         return _with_contiguous_rows(to_labels(pixels, raster.palette, reading))
     if raster.palette is not None:
         # Converting the palette spares a pass over the pixels.
-        colours = _in_mode(raster.palette[None], mode)[0]
-        return colours.take(pixels[..., 0], axis=0, mode="clip")
+        return _looked_up(pixels, _in_mode(raster.palette[None], mode)[0])
     if pixels.dtype != dtype:
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(dtype)
     return _with_contiguous_rows(_in_mode(pixels, mode))
@@ -54,6 +54,12 @@ def _in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
         raise _too_many_channels(channels, mode)
     if mode == "L":
         return pixels[..., :1] if channels == 2 else _luma(pixels)
+    if pixels.dtype == UINT8 and channels == 4:
+        rgb = np.empty((*pixels.shape[:2], 3), UINT8)
+        lookups().drop_alpha(flat(pixels), rgb.reshape(-1))
+        return rgb
+    if pixels.dtype == UINT8:
+        return _looked_up(pixels[..., :1], _GREYS)
     # Three strided copies are several times faster than one with an inner loop of three.
     rgb = np.empty((*pixels.shape[:2], 3), pixels.dtype)
     for channel in range(3):
@@ -61,10 +67,25 @@ def _in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
     return rgb
 
 
+def _looked_up(indices: np.ndarray, palette: np.ndarray) -> np.ndarray:
+    if indices.dtype != UINT8:
+        return palette.take(indices[..., 0], axis=0, mode="clip")
+    table = np.zeros((256, 4), UINT8)
+    table[: len(palette), : palette.shape[1]] = palette[:256]
+    out = np.empty((*indices.shape[:2], palette.shape[1]), UINT8)
+    if palette.shape[1] == 1:
+        lookups().map_bytes(flat(indices), table[:, 0].astype(np.int64), out.reshape(-1))
+    else:
+        lookups().expand_palette(flat(indices), table, out.reshape(-1))
+    return out
+
+
 def _luma(pixels: np.ndarray) -> np.ndarray:
-    exact = pixels.dtype.kind == "u" and pixels.itemsize <= 2
-    wide = np.uint32 if exact else np.float64
-    total = sum(pixels[..., c : c + 1] * wide(weight) for c, weight in enumerate(_LUMA))
+    if pixels.dtype == UINT8:
+        grey = np.empty((*pixels.shape[:2], 1), UINT8)
+        lookups().luma(flat(pixels), pixels.shape[2], *_LUMA, grey.reshape(-1))
+        return grey
+    total = sum(pixels[..., c : c + 1] * np.float64(weight) for c, weight in enumerate(_LUMA))
     if pixels.dtype == FLOAT32:
         return np.asarray(total / 65536, FLOAT32)
     return np.asarray((total + 32768) // 65536).astype(pixels.dtype)

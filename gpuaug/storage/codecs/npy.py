@@ -26,7 +26,7 @@ def read_header(data: bytes) -> Header:
     return header
 
 
-def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> Raster:
+def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     shape, fortran_order, dtype, start = _layout(data)
     samples = np.frombuffer(data, dtype, math.prod(shape), start)
     if not samples.flags.aligned:

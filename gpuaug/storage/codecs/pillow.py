@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from gpuaug.storage.codecs.raster import (
     UINT16,
     Raster,
     colour_palette,
+    damaged,
     truncated,
 )
 from gpuaug.storage.types import Header, Reading, Window
@@ -30,7 +31,7 @@ _PLUGINS = ("WebP", "Avif", "Bmp", "Gif", "Ppm", "Jpeg2K")
 _FORMATS = ("WEBP", "AVIF", "BMP", "GIF", "PPM", "JPEG2000")
 
 _CHANNELS = {"1": 1, "L": 1, "I": 1, "F": 1, "LA": 2, "La": 2, "RGBA": 4, "RGBa": 4, "CMYK": 4}
-_PLAINER_MODE = {"La": "LA", "RGBa": "RGBA", "RGBX": "RGB", "PA": "P"}
+_PLAINER_MODE = {"La": "LA", "RGBa": "RGBA", "RGBX": "RGB"}
 _ORIENTATION_TAG = 0x0112
 
 
@@ -58,7 +59,7 @@ def pil_orientation(image: Image) -> int:
 
 
 def to_raster(image: Image) -> Raster:
-    if image.mode in ("La", "RGBa", "RGBX"):
+    if image.mode in _PLAINER_MODE:
         image = image.convert(_PLAINER_MODE[image.mode])
     samples = np.asarray(image)
     if samples.ndim == 2:
@@ -83,10 +84,12 @@ def read_header(data: bytes) -> Header | None:
     )
 
 
-def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> Raster:
+def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     image = _open(data)
     assert image is not None
     raster = to_raster(image)
+    if raster.samples.shape[:2] != (header.height, header.width):
+        raise damaged(header.format, "its headers disagree about its size")
     if image.mode == "I":
         return Raster(raster.samples.astype(UINT16))
     return raster
@@ -94,9 +97,10 @@ def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> R
 
 def _open(data: bytes) -> ImageFile | None:
     """As `PIL.Image.open`, but for its limit on pixels: gpuaug has its own."""
-    if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
-        if int.from_bytes(data[4:8], "little") + 8 > len(data):
-            raise truncated("WEBP")
+    if data.startswith(b"WEBP", 8) and int.from_bytes(data[4:8], "little") + 8 > len(data):
+        raise truncated("WEBP")
+    if data.startswith(b"ftyp", 4) and b"avi" not in data[8:64]:  # Pillow takes some HEIC for AVIF.
+        return None
     for factory, accepts in _openers():
         # A string in place of True says that this build of Pillow lacks the codec.
         if accepts(data[:16]) is True:
@@ -105,7 +109,7 @@ def _open(data: bytes) -> ImageFile | None:
 
 
 @cache
-def _openers() -> list:
+def _openers() -> list[Any]:
     from PIL import Image
 
     for plugin in _PLUGINS:

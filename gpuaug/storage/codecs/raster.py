@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +38,21 @@ def colour_palette(triples: bytes) -> np.ndarray:
 def grey_palette(bits: int) -> np.ndarray:
     """The 8-bit levels of a grey of fewer bits, whose own values are a mask's ids."""
     return np.linspace(0, 255, 2**bits).round().astype(UINT8)[:, None]
+
+
+def flat(samples: np.ndarray) -> np.ndarray:
+    """One read-only axis, so that a kernel is compiled for a single type of array."""
+    view = samples.ravel().view()
+    view.flags.writeable = False
+    return view
+
+
+@cache
+def lookups() -> ModuleType:
+    """The compiled look-ups, imported late because Numba is slow to load."""
+    from gpuaug.storage.codecs import lookup
+
+    return lookup
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:

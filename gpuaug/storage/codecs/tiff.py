@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import json
+import math
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ from gpuaug._errors import BadSample
 from gpuaug.storage.codecs import exif
 from gpuaug.storage.codecs.raster import (
     UINT8,
-    UINT16,
     Raster,
+    check_size,
     damaged,
     grey_palette,
     truncated,
@@ -23,37 +25,89 @@ from gpuaug.storage.types import Header, Window
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+_JPEG_COMPRESSIONS = (6, 7)
 _PREMULTIPLIED_ALPHA = 1
+_MOST_BANDS_ACROSS_PAGES = 32
+# From luma and centred chroma to RGB, by ITU-R 601.
+_FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
 
 def read_header(data: bytes) -> Header:
     page = _first_page(data)
-    if page.dtype is None:
-        raise damaged("TIFF", f"its samples of {page.bitspersample} bits have no known type")
-    strips = zip(page.dataoffsets, page.databytecounts, strict=False)
-    if any(offset + length > len(data) for offset, length in strips):
-        raise truncated("TIFF")
-    channels, dtype = int(page.samplesperpixel), working_dtype(page.dtype)
+    _check_layout(page, len(data))
+    height, width, channels = _shape_across_pages(page) or (
+        int(page.imagelength),
+        int(page.imagewidth),
+        int(page.samplesperpixel),
+    )
+    dtype = working_dtype(page.dtype)
+    # Decoding allocates every slice of a volume, and a whole tile however small the image.
+    check_size(Header("TIFF", height, width, channels * int(page.imagedepth), dtype))
+    check_size(Header("TIFF", 1, 1, math.prod(page.chunks), dtype))
     if page.photometric == _PALETTE:
         channels, dtype = 3, UINT8
     orientation = exif.valid_orientation(page.tags.valueof("Orientation"))
-    return Header("TIFF", int(page.imagelength), int(page.imagewidth), channels, dtype, orientation)
+    return Header("TIFF", height, width, channels, dtype, orientation)
 
 
-def decode(data: bytes, header: Header, window: Window | None, reduce: int) -> Raster:
+def _check_layout(page: Any, file_size: int) -> None:
+    if page.dtype is None:
+        raise damaged("TIFF", f"its samples of {page.bitspersample} bits have no known type")
+    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR):
+        space = getattr(page.photometric, "name", page.photometric)
+        raise BadSample(f"the TIFF file is in the colour space {space}. Convert it to RGB.")
+    # tifffile would show zeros for the strips that are not listed.
+    if min(len(page.dataoffsets), len(page.databytecounts)) < math.prod(page.chunked):
+        raise damaged("TIFF", "some of its strips or tiles are missing")
+    strips = zip(page.dataoffsets, page.databytecounts, strict=False)
+    if any(offset + length > file_size for offset, length in strips):
+        raise truncated("TIFF")
+
+
+def _shape_across_pages(page: Any) -> tuple[int, int, int] | None:
+    """tifffile and scikit-image save an (H, W, 7) array as H pages of W x 7, and note its shape."""
+    try:
+        height, width, bands = json.loads(page.shaped_description)["shape"]
+    except (TypeError, ValueError, KeyError):
+        return None
+    few = bands <= _MOST_BANDS_ACROSS_PAGES and bands < min(height, width)
+    return (int(height), int(width), int(bands)) if few and page.shape == (width, bands) else None
+
+
+def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     page = _first_page(data)
+    if shape := _shape_across_pages(page):
+        return Raster(page.parent.asarray(maxworkers=1).reshape(shape))
     # The axes are separate planes, depth, height, width and interleaved samples.
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
     samples = np.moveaxis(planes, 0, 2).reshape(header.height, header.width, -1)
     if samples.dtype == bool:
         samples = samples.astype(UINT8)
     if page.photometric == _PALETTE:
-        return Raster(samples[..., :1], (page.colormap.T >> 8).astype(UINT8))
-    if page.photometric == _WHITE_IS_ZERO and samples.dtype.kind == "u":
-        samples = 2**page.bitspersample - 1 - samples
-    if page.bitspersample < 8 and header.channels == 1:
-        return Raster(samples, grey_palette(page.bitspersample))
-    return Raster(samples, cmyk=page.photometric == _CMYK)
+        colours = page.colormap.T  # Some writers put 8-bit levels in its 16-bit entries.
+        return Raster(samples[..., :1], (colours >> 8 * int(colours.max() > 255)).astype(UINT8))
+    if samples.dtype.kind != "u":
+        return Raster(samples)
+    inverted = page.photometric == _WHITE_IS_ZERO
+    if header.channels == 1 and samples.dtype == UINT8 and (inverted or page.bitspersample < 8):
+        return Raster(samples, grey_palette(page.bitspersample)[:: -1 if inverted else 1])
+    return Raster(_shown(samples, page), cmyk=page.photometric == _CMYK and header.channels == 4)
+
+
+def _shown(samples: np.ndarray, page: Any) -> np.ndarray:
+    """Unsigned samples as a viewer shows them."""
+    full = np.iinfo(samples.dtype).max
+    if isinstance(page.bitspersample, int) and page.bitspersample < 8:
+        samples = grey_palette(page.bitspersample)[samples, 0]
+    if page.photometric == _WHITE_IS_ZERO:
+        return 2 ** max(page.bitspersample, 8) - 1 - samples
+    if page.photometric == _YCBCR and page.compression not in _JPEG_COMPRESSIONS:
+        centred = samples - np.array([0, full // 2 + 1, full // 2 + 1], np.float32)
+        return (centred @ _FROM_YCBCR).round().clip(0, full).astype(samples.dtype)
+    if tuple(page.extrasamples) == (_PREMULTIPLIED_ALPHA,):
+        straight = samples[..., :-1] * np.uint64(full) // np.maximum(samples[..., -1:], 1)
+        samples[..., :-1] = np.minimum(straight, full)
+    return samples
 
 
 def _first_page(data: bytes) -> Any:

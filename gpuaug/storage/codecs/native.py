@@ -1,0 +1,101 @@
+"""Raw memory and C calls for Numba kernels. Addresses are plain integers.
+
+A function that is called by address is no constant of the kernel, so the kernel can be cached.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+
+def addresses(extension_file: str, names: Iterable[str]) -> list[int] | None:
+    """Where C functions of an extension module or its shared libraries lie; None if hidden."""
+    if ctypes.sizeof(ctypes.c_void_p) != 8:
+        return None
+    try:
+        library = ctypes.CDLL(extension_file)
+        return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+    except (OSError, AttributeError):
+        return None
+
+
+def emit_load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _loader(kind: Any) -> Any:
+    def load(typing_context: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.zext(emit_load(builder, arguments[0], kind), I64)
+
+        return types.int64(types.int64), emit
+
+    return intrinsic(load)
+
+
+def _storer(kind: Any) -> Any:
+    def store(typing_context: Any, address: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            emit_store(builder, arguments[0], builder.trunc(arguments[1], kind))
+
+        return types.void(types.int64, types.int64), emit
+
+    return intrinsic(store)
+
+
+# Unaligned, unsigned and in the machine's byte order.
+load8, load32, load64 = _loader(I8), _loader(I32), _loader(I64)
+store8, store32, store64 = _storer(I8), _storer(I32), _storer(I64)
+
+
+@intrinsic
+def address_of(typing_context: Any, array: Any) -> Any:
+    """The address of an array, which the kernel's caller must keep alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, I64)
+
+    return types.int64(array), emit
+
+
+@intrinsic
+def copy(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
+    """Copy `count` bytes between ranges that do not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        to, start = (builder.inttoptr(address, I8.as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def call(typing_context: Any, function: Any, values: Any) -> Any:
+    """Call the C function at an address with a tuple of integers and pointers.
+
+    Each travels in a 64-bit register, so mask a result of type `int` with `LOW_32_BITS`.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        unpacked = zip(cgutils.unpack_tuple(builder, arguments[1]), values, strict=True)
+        words = [context.cast(builder, value, kind, types.int64) for value, kind in unpacked]
+        pointer = ir.FunctionType(I64, [I64] * len(words)).as_pointer()
+        return builder.call(builder.inttoptr(arguments[0], pointer), words)
+
+    return types.int64(types.int64, values), emit
+
+
+LOW_32_BITS = 0xFFFFFFFF
