@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from gpuaug._errors import BadSample, warn_once
+from gpuaug._errors import BadSample, Misuse, warn_once
 from gpuaug.storage.codecs import jpeg, modes, npy, pillow, png, tiff
 from gpuaug.storage.codecs.raster import check_size, damaged
 from gpuaug.storage.types import Header, Patch, Reading, Window
@@ -21,7 +21,7 @@ def read_header(data: bytes) -> Header:
         raise
     except Exception as error:  # Libraries raise every kind of exception at a damaged file.
         name = next((name for name, own in _OWN_MODULES.items() if own is codec), "image")
-        raise damaged(name, _reason(error)) from error
+        raise _explained(name, error) from error
     if header is None:
         raise BadSample(_describe_unknown(data))
     check_size(header)
@@ -47,7 +47,7 @@ def decode(
     except (BadSample, MemoryError):
         raise
     except Exception as error:
-        raise damaged(header.format, _reason(error)) from error
+        raise _explained(header.format, error) from error
     pixels = modes.interpret(raster, reading)
     return Patch(pixels, raster.left, raster.top, raster.step, raster.step)
 
@@ -73,8 +73,13 @@ def _codec_for(data: bytes) -> ModuleType:
     return pillow
 
 
-def _reason(error: Exception) -> str:
-    return str(error)[:200] or type(error).__name__
+def _explained(format_name: str, error: Exception) -> BadSample:
+    if isinstance(error, ImportError):  # The file may be sound, so it must not be skipped.
+        return Misuse(
+            f"this {format_name} file needs a package that cannot be imported ({error}). "
+            "Install gpuaug again, with its dependencies."
+        )
+    return damaged(format_name, str(error)[:200] or type(error).__name__)
 
 
 def _describe_unknown(data: bytes) -> str:

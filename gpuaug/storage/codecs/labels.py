@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -126,16 +127,12 @@ def _remapped_by_runs(samples: np.ndarray, palette: np.ndarray | None, remap: Re
         changes[1:] |= channel[1:] != channel[:-1]
     starts = np.flatnonzero(changes)
     values, value_of_run = _distinct(pixels[starts])
-    mapping, ids, missing = dict(remap), [], []
+    mapping = dict(remap)
     colours = None if palette is None else _as_colours(palette).tolist()
-    for value in values:
-        key = _key(value.tolist(), colours, mapping)
-        if key in mapping:
-            ids.append(mapping[key])
-        elif len(missing := [*missing, key]) > _MOST_LISTED:
-            break
-    if missing:
+    keys = (_key(value.tolist(), colours, mapping) for value in values)
+    if missing := list(islice((key for key in keys if key not in mapping), _MOST_LISTED + 1)):
         raise _unlisted(missing)
+    ids = [mapping[_key(value, colours, mapping)] for value in values.tolist()]
     run_ids = _narrowed(np.array(ids, np.int64))[value_of_run]
     return run_ids.repeat(np.diff(starts, append=len(pixels))).reshape(*samples.shape[:2], 1)
 

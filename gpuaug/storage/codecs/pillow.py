@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 _PLUGINS = ("WebP", "Avif", "Bmp", "Gif", "Ppm", "Jpeg2K")
 _FORMATS = ("WEBP", "AVIF", "BMP", "GIF", "PPM", "JPEG2000")
 
-_CHANNELS = {"1": 1, "L": 1, "I": 1, "F": 1, "LA": 2, "La": 2, "RGBA": 4, "RGBa": 4, "CMYK": 4}
+_CHANNELS = {"1": 1, "L": 1, "I": 1, "I;16": 1, "F": 1, "LA": 2, "RGBA": 4, "CMYK": 4}
+# In these formats, mode "I" never holds more than 16 bits.
+_DEEP_DTYPES: dict[str, np.dtype] = {"I": UINT16, "I;16": UINT16, "F": FLOAT32}
 _PLAINER_MODE = {"La": "LA", "RGBa": "RGBA", "RGBX": "RGB"}
 _ORIENTATION_TAG = 0x0112
 
@@ -76,9 +78,7 @@ def read_header(data: bytes) -> Header | None:
     image = _open(data)
     if image is None:
         return None
-    channels, dtype = _CHANNELS.get(image.mode, 3), FLOAT32 if image.mode == "F" else UINT8
-    if image.mode.startswith("I"):  # In these formats, always 16 bits.
-        channels, dtype = 1, UINT16
+    channels, dtype = _CHANNELS.get(image.mode, 3), _DEEP_DTYPES.get(image.mode, UINT8)
     return Header(
         str(image.format), image.height, image.width, channels, dtype, pil_orientation(image)
     )

@@ -56,6 +56,7 @@ SLACK = 2**17
 _LANES = ir.VectorType(I16, _ROWS * _BYTES_PER_ROW)
 _WORDS = ir.VectorType(I32, _ROWS)
 _BYTES = ir.VectorType(I8, _LANES.count)
+_HALF_LANES = ir.VectorType(I8, 2 * _LANES.count)
 _IDAT = int(np.frombuffer(b"IDAT", np.uint32)[0])
 
 
@@ -90,10 +91,13 @@ class _Wavefront:
         top = self._load([self.line_above], offsets)
         shifted = [*range(_BYTES_PER_ROW), *range(_LANES.count, 2 * _LANES.count - _BYTES_PER_ROW)]
         above = self._shuffle(top, builder.load(self.second_left), shifted)
-        pixels = builder.add(self._load(self.sources, offsets), self._predict(left, above, corner))
-        # Left of its first pixel, a row counts as zeros.
-        begun = [255 * (lane < rows_begun * _BYTES_PER_ROW) for lane in range(_LANES.count)]
-        pixels = builder.and_(pixels, _LANES(begun))
+        terms = self._load(self.sources, offsets), self._predict(left, above, corner)
+        # Adding as bytes wraps with no mask, and keeps LLVM from narrowing on the critical path.
+        total = builder.add(*(builder.bitcast(term, _HALF_LANES) for term in terms))
+        pixels = builder.bitcast(total, _LANES)
+        if rows_begun < _ROWS:  # Left of its first pixel, a row counts as zeros.
+            begun = [255 * (lane < rows_begun * _BYTES_PER_ROW) for lane in range(_LANES.count)]
+            pixels = builder.and_(pixels, _LANES(begun))
         words = builder.bitcast(builder.trunc(pixels, _BYTES), _WORDS)
         for row, (line, offset) in enumerate(zip(self.lines, offsets, strict=True)):
             word = builder.extract_element(words, I32(row))

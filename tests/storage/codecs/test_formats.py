@@ -1,5 +1,6 @@
 import io
 import struct
+import sys
 import warnings
 import zlib
 
@@ -8,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, Misuse
 from gpuaug.storage.codecs import pixel_format, read_header
 from gpuaug.storage.limits import Limits, limits
 from gpuaug.storage.types import Reading
@@ -208,3 +209,10 @@ def test_a_limit_is_a_positive_whole_number(value):
 def test_a_misspelt_limit_is_an_error():
     with pytest.raises(AttributeError, match="max_pixels"):
         Limits().max_pixel = 5
+
+
+def test_a_missing_package_is_not_blamed_on_the_file(monkeypatch):
+    data = saved(RGB, "TIFF")
+    monkeypatch.setitem(sys.modules, "tifffile", None)
+    with pytest.raises(Misuse, match="tifffile"):
+        read(data)
