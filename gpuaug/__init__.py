@@ -1,0 +1,36 @@
+"""Decode and augment images on the GPU, behind PyTorch's DataLoader interface.
+
+The names here and in `gpuaug.transforms`, `gpuaug.skimage` and `gpuaug.datasets` are public.
+Every other module is private.
+"""
+
+from gpuaug import transforms
+from gpuaug._errors import GpuaugWarning, SampleError, StallError
+from gpuaug.backends import render_now as _render_now
+from gpuaug.plan.draws import rng
+from gpuaug.samples import eager as _eager
+from gpuaug.samples.annotations import Boxes, Keypoints
+from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
+from gpuaug.storage import Cache
+from gpuaug.storage.limits import limits
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Boxes",
+    "Cache",
+    "Depth",
+    "GpuaugWarning",
+    "Group",
+    "Image",
+    "Keypoints",
+    "Mask",
+    "Masks",
+    "SampleError",
+    "StallError",
+    "limits",
+    "rng",
+    "transforms",
+]
+
+_eager.render_now = _render_now

@@ -1,0 +1,250 @@
+"""Folds consecutive warps into one resampling pass."""
+
+from __future__ import annotations
+
+from math import ceil, floor
+
+from gpuaug.plan import geometry
+from gpuaug.plan.colour import Colour, Values, recolour
+from gpuaug.plan.geometry import IDENTITY, Matrix, Rect, Size, compose, magnification, reach
+from gpuaug.plan.ops import Edge, Filter, Interpolation, Warp
+from gpuaug.plan.program import FAR, Border, Resample
+
+# A warp that shrinks less than this aliases too little to be worth a second blur.
+_MILD_SHRINK = 0.9
+# How far a filter reads, in output pixels.
+_FILTER_RADIUS = {"bilinear": 1.0, "bicubic": 2.0, "gaussian": 2.5}
+_TINY = 1e-7
+
+
+class Chain:
+    """Warps that one `Resample` can stand for. `accepts` says whether one more fits."""
+
+    __slots__ = (
+        "antialias", "backward", "borders", "bounds", "edge", "interpolation", "labels",
+        "least_scale", "plain", "size", "warped", "window",
+    )  # fmt: skip
+
+    def __init__(self, size: Size, labels: bool) -> None:
+        self.size = size
+        self.labels = labels
+        self.backward = IDENTITY
+        # The input pixels that crops have left, and the fractional part that is still in view.
+        self.window = (0, 0, size[1], size[0])
+        self.bounds: Rect = self.window
+        self.interpolation: Interpolation = "exact"
+        self.antialias: Filter | None = None
+        self.edge: Edge = "edge"
+        self.borders: list[tuple[Matrix, Rect, Values]] = []
+        # Only crops, scales, flips and quarter turns so far, with nothing outside in view.
+        self.plain = True
+        # Whether a step resampled as, or after, the chain stopped being plain.
+        self.warped = False
+        self.least_scale = (1.0, 1.0)
+
+    def accepts(self, op: Warp) -> bool:
+        """False if folding `op` in would change more than rounding and repeated blur."""
+        if op.edge != "constant" and _sides_crossed(op, self.size):
+            # Reflection needs the whole canvas at its own resolution.
+            return self.plain and self.interpolation == "exact"
+        if op.interpolation == "exact":
+            return True
+        if self.interpolation == "exact":
+            return self.edge == "edge"
+        if self.edge != "edge":
+            return False
+        if not self.labels and not self._samples_alike(op):
+            return False
+        least_x, least_y = self.least_scale
+        if least_x >= _MILD_SHRINK <= least_y:
+            return True
+        # Detail that a shrink removed must stay removed when a later step enlarges.
+        scale_x, scale_y = magnification(compose(self.backward, op.backward), op.size)
+        return not (
+            (least_x < _MILD_SHRINK and scale_x > 1.1 * least_x)
+            or (least_y < _MILD_SHRINK and scale_y > 1.1 * least_y)
+        )
+
+    def _samples_alike(self, op: Warp) -> bool:
+        if op.interpolation != self.interpolation or op.interpolation == "nearest":
+            return False
+        if op.antialias == self.antialias and self.plain:
+            return True
+        scale_x, scale_y = magnification(op.backward, op.size)
+        if min(scale_x, scale_y) > 1 - _TINY:
+            return True
+        if op.antialias != self.antialias and min(self.least_scale) < 1 - _TINY:
+            return False
+        # The prefilter runs along the input's axes, which a rotation has turned away.
+        lopsided = max(scale_x, scale_y) > 1.5 * min(scale_x, scale_y)
+        return not lopsided or geometry.is_axis_aligned(self.backward)
+
+    def add(self, op: Warp, fill: Values) -> None:
+        step = op.backward
+        if self.borders:
+            self.borders = [(compose(m, step), box, value) for m, box, value in self.borders]
+        beyond = None if op.fill is None else _sides_crossed(op, self.size)
+        if beyond is not None:
+            if op.edge == "constant":
+                self.borders.append((step, beyond, fill))
+            else:
+                self.edge = op.edge
+        self.backward = backward = (
+            step if self.backward is IDENTITY else compose(self.backward, step)
+        )
+        self.size = op.size
+        self.plain = self.plain and beyond is None and geometry.is_axis_aligned(step)
+        if op.interpolation != "exact":
+            self._note_resampling(op)
+        if self.plain:
+            self.bounds = reach(backward, op.size)
+            if self.interpolation == "exact":
+                left, top, right, bottom = self.bounds
+                self.window = (int(left), int(top), int(right), int(bottom))
+        elif self.interpolation == "exact" and self.edge == "edge":
+            self.bounds = self.window = _within(reach(backward, op.size), 0, 0, self.window)
+
+    def _note_resampling(self, op: Warp) -> None:
+        scale_x, scale_y = magnification(self.backward, op.size)
+        least_x, least_y = self.least_scale
+        if scale_x < least_x - _TINY or scale_y < least_y - _TINY:
+            self.least_scale = (min(scale_x, least_x), min(scale_y, least_y))
+            self.antialias = op.antialias
+        elif self.interpolation == "exact":
+            self.antialias = op.antialias
+        self.interpolation = op.interpolation
+        self.warped = not self.plain
+
+    def recolour(self, colour: Colour) -> None:
+        self.borders = [(m, box, recolour(fill, colour)) for m, box, fill in self.borders]
+
+    def finish(self, colour: Colour | None, ceiling: float | None) -> Resample:
+        backward, size = self.backward, self.size
+        exact = self.interpolation == "exact"
+        nearest = self.labels or self.interpolation == "nearest"
+        filter_ = None if exact or nearest else self._filter()
+        if self.plain and backward[1] == 0 and (exact or filter_):
+            window, region = self._resize_only(filter_)
+            return Resample(
+                window, region, size, filter_, None, "nearest", "edge", size, ceiling, colour
+            )
+        if filter_ is None:
+            window, region, middle, matrix = self._warp_only(nearest or exact)
+        else:
+            window, region, middle, matrix = self._resize_then_warp(filter_)
+        interpolation = self.interpolation
+        if nearest or exact or (filter_ and not self.warped):
+            interpolation = "nearest"
+        borders = self._visible_borders() if self.borders else ()
+        return Resample(
+            window, region, middle, filter_, matrix, interpolation, self.edge, size, ceiling,
+            colour, borders,
+        )  # fmt: skip
+
+    def _filter(self) -> Filter | None:
+        least = min(self.least_scale)
+        if self.warped:
+            return self.antialias if least < _MILD_SHRINK and self.edge == "edge" else None
+        if least > 1 - _TINY and self.antialias == "gaussian":
+            return "bilinear"
+        return self.antialias
+
+    def _resize_only(self, filter_: Filter | None) -> tuple[tuple[int, int, int, int], Rect]:
+        scale_x, _, x, _, scale_y, y = self.backward
+        window = self.window
+        if filter_:
+            radius = _FILTER_RADIUS[filter_]
+            margin_x, margin_y = radius * max(abs(scale_x), 1), radius * max(abs(scale_y), 1)
+            window = _within(self.bounds, margin_x, margin_y, window)
+        x -= window[0]
+        y -= window[1]
+        return window, (x, y, x + scale_x * self.size[1], y + scale_y * self.size[0])
+
+    def _warp_only(self, nearest: bool) -> tuple[tuple[int, int, int, int], Rect, Size, Matrix]:
+        window = self.window
+        if self.edge == "edge":
+            margin = 0.01 if nearest else 1.5 if self.interpolation == "bicubic" else 0.5
+            window = _within(self.bounds, margin, margin, window)
+            window = _within(reach(self.backward, self.size), margin, margin, window)
+        left, top, right, bottom = window
+        width, height = right - left, bottom - top
+        matrix = compose((1.0, 0.0, -left, 0.0, 1.0, -top), self.backward)
+        return window, (0, 0, width, height), (height, width), matrix
+
+    def _resize_then_warp(
+        self, filter_: Filter
+    ) -> tuple[tuple[int, int, int, int], Rect, Size, Matrix]:
+        scale_x, scale_y = magnification(self.backward, self.size)
+        seen, bounds = reach(self.backward, self.size), self.bounds
+        left, step_x, width = _grid(bounds[0], bounds[2], seen[0], seen[2], scale_x, self.warped)
+        top, step_y, height = _grid(bounds[1], bounds[3], seen[1], seen[3], scale_y, self.warped)
+        right, bottom = left + step_x * width, top + step_y * height
+        radius = _FILTER_RADIUS[filter_]
+        margin_x, margin_y = radius * max(step_x, 1), radius * max(step_y, 1)
+        window = _within((left, top, right, bottom), margin_x, margin_y, self.window)
+        to_middle = (1 / step_x, 0.0, -left / step_x, 0.0, 1 / step_y, -top / step_y)
+        region = (left - window[0], top - window[1], right - window[0], bottom - window[1])
+        return window, region, (height, width), compose(to_middle, self.backward)
+
+    def _visible_borders(self) -> tuple[Border, ...]:
+        visible = []
+        for to_frame, (left, top, right, bottom), fill in self.borders:
+            a, b, d, e = geometry.linear_part(to_frame, self.size)
+            # After a shrink, an edge one frame pixel wide would be jagged: widen it to one of ours.
+            x, y = max(1.0, (a * a + b * b) ** 0.5), max(1.0, (d * d + e * e) ** 0.5)
+            if x + y > 2 + _TINY and not self.labels:
+                to_frame = compose((1 / x, 0.0, 0.0, 0.0, 1 / y, 0.0), to_frame)
+                left, top, right, bottom = left / x, top / y, right / x, bottom / y
+            seen = reach(to_frame, self.size, 0.5)
+            if min(seen[0] - left, seen[1] - top, right - seen[2], bottom - seen[3]) < 0.5 - _TINY:
+                visible.append(Border(to_frame, (left, top, right, bottom), fill))
+        return tuple(visible)
+
+
+def _sides_crossed(op: Warp, canvas: Size) -> Rect | None:
+    """The canvas's bounds, with `FAR` for each side that `op` stays within; None if all are."""
+    left, top, right, bottom = reach(op.backward, op.size, 0.5)
+    height, width = canvas
+    # An enlargement samples the outer half of the edge pixels, which is not looking beyond them.
+    slack = 0.5 - _TINY
+    if op.edge == "constant" and op.antialias != "gaussian" and op.interpolation != "exact":
+        outer = reach(op.backward, op.size)
+        if min(outer[0], outer[1], width - outer[2], height - outer[3]) > -_TINY:
+            return None
+    sides = (
+        0.0 if left < slack else -FAR,
+        0.0 if top < slack else -FAR,
+        width if right > width - slack else FAR,
+        height if bottom > height - slack else FAR,
+    )
+    return None if sides == (-FAR, -FAR, FAR, FAR) else sides
+
+
+def _within(
+    rect: Rect, margin_x: float, margin_y: float, window: tuple[int, int, int, int]
+) -> tuple[int, int, int, int]:
+    """The whole pixels of `window` that `rect` and its margin touch; at least one."""
+    least_x, least_y, most_x, most_y = window
+    left, top = floor(rect[0] - margin_x), floor(rect[1] - margin_y)
+    right, bottom = ceil(rect[2] + margin_x), ceil(rect[3] + margin_y)
+    left = least_x if left < least_x else left if left < most_x else most_x - 1
+    top = least_y if top < least_y else top if top < most_y else most_y - 1
+    right = most_x if right > most_x else right if right > left else left + 1
+    bottom = most_y if bottom > most_y else bottom if bottom > top else top + 1
+    return left, top, right, bottom
+
+
+def _grid(
+    start: float, stop: float, seen_start: float, seen_stop: float, scale: float, warped: bool
+) -> tuple[float, float, int]:
+    """One axis of the middle image: its origin, pixel size and pixel count, in input pixels.
+
+    Its pixels tile [start, stop] as the unfused resize's would, but only those in view are kept.
+    """
+    if warped and scale >= _MILD_SHRINK:
+        start, stop, scale = floor(start + _TINY), ceil(stop - _TINY), 1.0
+    count = round((stop - start) * scale) or 1
+    step = (stop - start) / count
+    first = min(max(floor((seen_start - start) / step) - 2, 0), count - 1)
+    last = max(min(ceil((seen_stop - start) / step) + 2, count), first + 1)
+    return start + first * step, step, last - first

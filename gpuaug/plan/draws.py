@@ -1,0 +1,84 @@
+"""Random numbers that depend on a key alone, never on which thread or process draws them."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from hashlib import blake2b
+
+import numpy as np
+import torch
+
+_SIXTEEN_WORDS = struct.Struct("<16I").unpack
+
+
+class Draws:
+    """A stream of random numbers. It starts in a microsecond, where NumPy's generator takes 20."""
+
+    __slots__ = ("_state", "_words")
+
+    def __init__(self, key: bytes) -> None:
+        self._state = key
+        self._words: list[int] = []
+
+    def random(self) -> float:
+        """Uniform in [0, 1)."""
+        if not self._words:
+            self._state = blake2b(self._state).digest()
+            self._words = list(_SIXTEEN_WORDS(self._state))
+        return self._words.pop() * 2.0**-32
+
+    def uniform(self, low: float, high: float) -> float:
+        return low + (high - low) * self.random()
+
+    def below(self, count: int) -> int:
+        """Uniform in range(count)."""
+        return int(count * self.random())
+
+    def seed(self) -> int:
+        """62 random bits, to start another generator."""
+        return self.below(2**31) << 31 | self.below(2**31)
+
+    def numpy(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed())
+
+
+class _Scope(threading.local):
+    key: bytes | None = None
+    generator: np.random.Generator | None = None
+    calls = 0
+
+
+_scope = _Scope()
+
+
+def enter_scope(key: bytes | None) -> bytes | None:
+    """Key this thread's `rng()` and recorded transforms to one sample or batch, or to none.
+
+    Returns the key that was in force, for the caller to restore.
+    """
+    previous = _scope.key
+    _scope.key, _scope.generator, _scope.calls = key, None, 0
+    return previous
+
+
+def next_key() -> bytes:
+    """A key for one call of a transform. Outside a loader, torch's global seed decides it."""
+    if _scope.key is None:
+        return b"%d" % int(torch.randint(2**62, (), device="cpu"))
+    _scope.calls += 1
+    return b"%b/call %d" % (_scope.key, _scope.calls)
+
+
+def rng() -> np.random.Generator:
+    """The NumPy generator of the sample being fetched, for use inside `__getitem__`.
+
+    Its draws follow the loader's seed, the pass, the rank and the sample's place in the pass, so
+    they do not depend on the number of workers. Inside `batch_transform` it is the batch's
+    generator. Anywhere else it is a new one, seeded from torch's global generator.
+    """
+    if _scope.key is None:
+        return Draws(next_key()).numpy()
+    if _scope.generator is None:
+        _scope.generator = Draws(_scope.key + b"/rng").numpy()
+    return _scope.generator

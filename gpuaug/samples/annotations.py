@@ -1,0 +1,150 @@
+"""Boxes and points, which follow their sample's geometry on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuaug._errors import BadSample
+from gpuaug.plan.geometry import Size
+from gpuaug.plan.ops import Op
+from gpuaug.plan.points import move_boxes, move_points
+from gpuaug.samples.leaves import Leaf
+from gpuaug.samples.sources import as_array
+
+_FORMATS = ("xyxy", "xywh", "cxcywh")
+
+
+class Annotation(Leaf):
+    """A leaf that takes its canvas from the pixels beside it."""
+
+    _canvas: Size | None = None
+    _stack: bool
+
+
+class Boxes(Annotation):
+    """Bounding boxes: (N, 4), or one box as (4,), in "xyxy", "xywh" or "cxcywh" `format`.
+
+    They are batched on the host as a list of (N, 4) float32 tensors in the format given, as
+    fractions of the canvas if `relative`. Boxes are clipped to the canvas, and one wholly outside
+    it is dropped along with its row in each sibling named in `fields` (by default "labels", "area",
+    "iscrowd", "masks" and "keypoints"). With `stack`, or one (4,) box, nothing is dropped and
+    the batch is one tensor.
+    """
+
+    def __init__(
+        self,
+        coords: Any,
+        *,
+        format: str = "xyxy",
+        relative: bool = False,
+        fields: Iterable[str | int] | None = None,
+        stack: bool = False,
+    ) -> None:
+        self._format = str(getattr(format, "value", format)).lower()
+        if self._format not in _FORMATS:
+            raise ValueError(f"format must be one of {_FORMATS}, not {format!r}.")
+        boxes = _numbers(coords, "Boxes")
+        self._lone = boxes.shape == (4,)
+        if not (self._lone or boxes.shape == (0,) or (boxes.ndim == 2 and boxes.shape[1] == 4)):
+            raise BadSample(f"Boxes takes shape (N, 4) or (4,), not {boxes.shape}.")
+        self._corners = _to_corners(boxes.reshape(-1, 4), self._format)
+        self._check(boxes.reshape(-1, 4), relative)
+        self._relative, self._stack = relative, stack or self._lone
+        if isinstance(fields, str | int):
+            fields = (fields,)
+        self._fields = None if fields is None else tuple(fields)
+
+    def _check(self, given: np.ndarray, relative: bool) -> None:
+        corners = self._corners
+        for wrong, problem in (
+            (~np.isfinite(corners).all(1), "is not finite. Mend or remove that annotation"),
+            (
+                (corners[:, 2:] < corners[:, :2]).any(1),
+                f"is inverted when read as {self._format}. Check Boxes(format=...)",
+            ),
+            (
+                relative & (np.abs(corners) > 2).any(1),
+                "is far outside [0, 1]. Drop relative=True if it is in pixels",
+            ),
+        ):
+            if wrong.any():
+                row = int(wrong.argmax())
+                raise BadSample(f"box {row}, {given[row].tolist()}, {problem}.")
+
+    def _in_pixels(self, canvas: Size) -> np.ndarray:
+        return self._corners * (canvas[::-1] * 2) if self._relative else self._corners
+
+    def _moved(self, start: Size, ops: Sequence[Op]) -> tuple[np.ndarray, np.ndarray]:
+        """All boxes as xyxy pixels after `ops`, and which of them to keep."""
+        return move_boxes(self._in_pixels(start), start, ops)
+
+    def _as_given(self, corners: np.ndarray, canvas: Size) -> np.ndarray:
+        boxes = corners / (canvas[::-1] * 2) if self._relative else corners.copy()
+        if self._format != "xyxy":
+            boxes[:, 2:] -= boxes[:, :2]
+        if self._format == "cxcywh":
+            boxes[:, :2] += boxes[:, 2:] / 2
+        return (boxes[0] if self._lone else boxes).astype(np.float32)
+
+    def __repr__(self) -> str:
+        return f"Boxes(<{len(self._corners)} as {self._format}>)"
+
+
+def _to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
+    if format == "xyxy":
+        return boxes
+    with np.errstate(invalid="ignore"):
+        start = boxes[:, :2] - (boxes[:, 2:] / 2 if format == "cxcywh" else 0)
+        return np.concatenate([start, start + boxes[:, 2:]], axis=1)
+
+
+class Keypoints(Annotation):
+    """Points: (K, 2 or 3), or (N, K, 2 or 3) for N boxes, as (x, y) and perhaps a visibility.
+
+    They are batched on the host as a list of float32 tensors, or one tensor with `stack`. A point
+    that leaves the canvas keeps its slot, and its visibility becomes 0. The slots of each of
+    `flip_pairs` swap when the geometry as a whole is a mirror image.
+    """
+
+    def __init__(
+        self, points: Any, *, flip_pairs: Iterable[Sequence[int]] = (), stack: bool = False
+    ) -> None:
+        values = _numbers(points, "Keypoints")
+        if values.shape == (0,):
+            values = values.reshape(0, 2)
+        if values.ndim not in (2, 3) or values.shape[-1] not in (2, 3):
+            raise BadSample(
+                f"Keypoints takes shape (K, 2 or 3) or (N, K, 2 or 3), not {values.shape}."
+            )
+        self._points, self._stack = values, stack
+        self._flip_pairs = [(int(left), int(right)) for left, right in flip_pairs]
+        slots = [slot for pair in self._flip_pairs for slot in pair]
+        in_range = not values.size or all(0 <= slot < values.shape[-2] for slot in slots)
+        if len(set(slots)) < len(slots) or not in_range:
+            raise BadSample(
+                f"flip_pairs {self._flip_pairs} must name each of the {values.shape[-2]} points "
+                "at most once, counting from 0."
+            )
+
+    def _moved(self, start: Size, ops: Sequence[Op]) -> np.ndarray:
+        points = self._points.astype(np.float32)
+        points[..., :2], in_view, mirrored = move_points(self._points[..., :2], ops)
+        if points.shape[-1] == 3:
+            points[..., 2] *= in_view
+        if mirrored and points.size:
+            for left, right in self._flip_pairs:
+                points[..., [left, right], :] = points[..., [right, left], :]
+        return points
+
+    def __repr__(self) -> str:
+        return f"Keypoints(<shape {self._points.shape}>)"
+
+
+def _numbers(values: Any, kind: str) -> np.ndarray:
+    try:
+        return np.array(as_array(values), dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise BadSample(f"{kind} takes rows of numbers of equal length ({error}).") from error

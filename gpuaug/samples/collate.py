@@ -1,0 +1,162 @@
+"""Puts rendered samples together as a batch with the samples' own nest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from gpuaug._errors import SampleError
+from gpuaug.samples import nest
+from gpuaug.samples.annotations import Annotation
+from gpuaug.samples.jobs import Job
+from gpuaug.samples.leaves import Depth, Mask, Masks
+from gpuaug.samples.marking import Marked, Slot
+from gpuaug.samples.nest import Path
+
+KIND = "_gpuaug_leaf"
+"""The attribute by which `filled` tells `pad_collate` a tensor's kind of leaf, and its fill."""
+
+
+def filled(sample: Marked) -> Any:
+    """One sample with tensors for its leaves, as a user's `collate_fn` gets it."""
+    return nest.replace(sample.nest, Slot, _slot_value)
+
+
+def _slot_value(slot: Slot) -> Any:
+    values = []
+    for result in slot.results:
+        value = _pixels(result, slot) if isinstance(result, Job) else result
+        if isinstance(value, torch.Tensor):
+            setattr(value, KIND, _kind(slot))
+        values.append(value)
+    return tuple(values) if slot.viewed else values[0]
+
+
+def _kind(slot: Slot) -> tuple[str, float]:
+    leaf = slot.leaf
+    if leaf is None or isinstance(leaf, Annotation):
+        return "stacked" if leaf is not None and leaf._stack else "listed", 0
+    if isinstance(leaf, Mask | Depth):
+        return "map", leaf._fill
+    return "masks" if isinstance(leaf, Masks) else "image", 0
+
+
+def _pixels(job: Job, slot: Slot) -> torch.Tensor:
+    squeeze = isinstance(slot.leaf, Mask) and not slot.leaf._channel_dim
+    return job.batch[job.row, 0] if squeeze else job.batch[job.row]
+
+
+def collate(
+    samples: Sequence[Marked], indices: Sequence[Any], memory_format: torch.memory_format
+) -> Any:
+    """The default batch. `indices` name the samples in errors."""
+    return _Collation(samples, indices, memory_format).column([s.nest for s in samples], ())
+
+
+class _Collation:
+    def __init__(
+        self, samples: Sequence[Marked], indices: Sequence[Any], memory_format: torch.memory_format
+    ) -> None:
+        self.indices, self.memory_format = indices, memory_format
+        paths = {slot.path for sample in samples for slot in sample.slots}
+        self.ways_to_slots = {path[:depth] for path in paths for depth in range(len(path) + 1)}
+
+    def column(self, values: list[Any], path: Path) -> Any:
+        first = values[0]
+        if isinstance(first, Slot):
+            return self._slots(values, path)
+        if path not in self.ways_to_slots:
+            return self._plain(values, path)
+        parts = [nest.entries(value) for value in values]
+        keys = parts[0][0] if parts[0] else ()
+        rows = []
+        for row, (value, part) in enumerate(zip(values, parts, strict=True)):
+            if part is None or (part[0] != keys and set(part[0]) != set(keys)):
+                raise self._unlike(row, path)
+            rows.append(part[1] if part[0] == keys else [value[key] for key in keys])
+        columns = [
+            self.column([row[position] for row in rows], (*path, key))
+            for position, key in enumerate(keys)
+        ]
+        # A plain tuple comes back as a list, as it does from torch.
+        return columns if type(first) is tuple else nest.rebuild(first, keys, columns)
+
+    def _plain(self, values: list[Any], path: Path) -> Any:
+        first = values[0]
+        if hasattr(type(first), "__dataclass_fields__"):
+            self.ways_to_slots.add(path)
+            return self.column(values, path)
+        try:
+            return default_collate(values)
+        except (RuntimeError, TypeError) as error:
+            raise SampleError(
+                f"{nest.describe(path)} cannot be batched for the samples {list(self.indices)}: "
+                f"{error}. If it has a row for each box, name it in Boxes(fields=...); otherwise "
+                "give the loader a collate_fn.",
+                self.indices[0],
+            ) from error
+
+    def _slots(self, slots: list[Slot], path: Path) -> Any:
+        first = slots[0]
+        for row, slot in enumerate(slots):
+            if type(slot) is not Slot or not _same_kind(slot, first):
+                raise self._unlike(row, path)
+        views = [self._view(slots, view) for view in range(len(first.results))]
+        return tuple(views) if first.viewed else views[0]
+
+    def _view(self, slots: list[Slot], view: int) -> Any:
+        results = [slot.results[view] for slot in slots]
+        leaf = slots[0].leaf
+        if isinstance(leaf, Masks):
+            return [job.batch[job.row] for job in results]
+        if isinstance(leaf, Annotation) and leaf._stack:
+            self._check_shapes([r.shape for r in results], slots, "Drop stack=True.")
+            return torch.stack(results)
+        if not isinstance(results[0], Job):
+            return results
+        batch = self._stacked(results, slots)
+        return batch[:, 0] if isinstance(leaf, Mask) and not leaf._channel_dim else batch
+
+    def _stacked(self, jobs: list[Job], slots: list[Slot]) -> torch.Tensor:
+        batch = jobs[0].batch
+        if len(batch) == len(jobs) and all(
+            job.batch is batch and job.row == row for row, job in enumerate(jobs)
+        ):
+            return batch
+        images = [job.batch[job.row] for job in jobs]
+        self._check_shapes(
+            [image.shape for image in images],
+            slots,
+            "Give all images one mode and end the transform with a fixed size, such as "
+            "Resize((h, w)) or a crop, or pass collate_fn=gpuaug.pad_collate().",
+        )
+        return torch.stack(images).contiguous(memory_format=self.memory_format)
+
+    def _check_shapes(self, shapes: list[torch.Size], slots: list[Slot], remedy: str) -> None:
+        for row, shape in enumerate(shapes):
+            if shape != shapes[0]:
+                name, first_name = (getattr(slots[at].results[0], "name", None) for at in (row, 0))
+                raise SampleError(
+                    f"dataset[{self.indices[row]!r}] ({name or slots[row].leaf}) has shape "
+                    f"{tuple(shape)}, but dataset[{self.indices[0]!r}] "
+                    f"({first_name or slots[0].leaf}) in its batch has {tuple(shapes[0])}. "
+                    + remedy,
+                    self.indices[row],
+                    name,
+                )
+
+    def _unlike(self, row: int, path: Path) -> SampleError:
+        return SampleError(
+            f"dataset[{self.indices[row]!r}] and dataset[{self.indices[0]!r}] differ in what they "
+            f"hold at {nest.describe(path)}. Return the same nest, with the same kinds of leaf, "
+            "for every sample, or give the loader a collate_fn.",
+            self.indices[row],
+        )
+
+
+def _same_kind(slot: Slot, other: Slot) -> bool:
+    alike = type(slot.leaf) is type(other.leaf) or _kind(slot)[0] == _kind(other)[0] == "image"
+    return alike and len(slot.results) == len(other.results)

@@ -1,0 +1,239 @@
+"""What `__getitem__` returns in place of pixels."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch.utils._pytree import register_pytree_node
+
+from gpuaug._errors import BadSample, Misuse
+from gpuaug.samples.recording import History, Recorder, Recording
+from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
+from gpuaug.storage.types import Reading, Source
+
+if TYPE_CHECKING:
+    from gpuaug.samples.tracks import Track
+
+_IMAGE_READINGS = {
+    "RGB": Reading("RGB"),
+    "L": Reading("L"),
+    "unchanged": Reading("unchanged"),
+}
+_PLAIN_LABELS = Reading("labels")
+_MASK_DTYPES = (
+    torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool,
+    torch.float32, torch.float64, torch.float16, torch.bfloat16,
+)  # fmt: skip
+
+
+class Leaf:
+    """A part of a sample that transforms act on. Leaves are never changed, only copied."""
+
+    _history: History | None = None
+    _view = 0
+
+    def __init_subclass__(cls) -> None:
+        # torchvision's v2 transforms look through their input as a pytree, and would pass over
+        # an object that they do not know without a word.
+        register_pytree_node(cls, _refuse_foreign_transform, _refuse_foreign_transform)
+
+    def _with_history(self, history: History) -> Self:
+        leaf = object.__new__(type(self))
+        leaf.__dict__.update(self.__dict__)
+        leaf._history = history
+        leaf._view = history.view or self._view
+        return leaf
+
+    def _then(self, step: Recorder) -> Self:
+        """This leaf after a step that draws no random numbers."""
+        return self._with_history(History(Recording(step, b"", (self,)), 0))
+
+    def _track(self) -> Track:
+        from gpuaug.samples.tracks import Resolver
+
+        return Resolver({}).track(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Compute this leaf now, on the CPU, in its own type and units."""
+        from gpuaug.samples.eager import compute
+
+        return np.asarray(compute(self._track()), dtype=dtype)
+
+
+def _refuse_foreign_transform(leaf: Any, *_: Any) -> Any:
+    raise Misuse(
+        f"a gpuaug.{type(leaf).__name__} holds no pixels yet, but was given to code that expects "
+        "tensors, such as a torchvision transform. Pass that transform to "
+        "gpuaug.DataLoader(transform=...), or import it from gpuaug.transforms."
+    )
+
+
+class PixelLeaf(Leaf):
+    """A leaf with a size of its own."""
+
+    _source: Source | InMemory
+    _reading: Reading
+    _orient = True
+
+    def _read(self, source: Any, reading: Reading) -> None:
+        self._reading = reading
+        file = source if type(source) is str else as_file(source)
+        self._source = in_memory(source, reading) if file is None else file
+
+    def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
+        """Be `other`'s source under `reading`, with the steps that were recorded on it."""
+        source = other._source
+        if isinstance(source, InMemory):
+            pixels = in_memory(source.pixels, reading).pixels
+            source = InMemory(pixels, source.name, source.header.orientation)
+        self._source, self._reading, self._orient = source, reading, other._orient
+        self._history = _rerooted(other._history, copy.copy(self))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `np.asarray(leaf)`. It reads the file's header, and so waits for storage."""
+        from gpuaug.samples.eager import shape_of
+
+        return shape_of(self._track())
+
+    def __repr__(self) -> str:
+        source = self._source
+        if isinstance(source, bytes):
+            return f"{type(self).__name__}(<{len(source)} bytes>)"
+        return f"{type(self).__name__}({source.name if isinstance(source, InMemory) else source!r})"
+
+
+def _rerooted(history: History | None, root: Leaf) -> History | None:
+    """The same recorded steps, begun from another leaf."""
+    if history is None:
+        return None
+    recording, position, _ = history
+    inputs = list(recording.inputs)
+    earlier = _rerooted(inputs[position]._history, root)
+    inputs[position] = root if earlier is None else root._with_history(earlier)
+    return history._replace(recording=Recording(recording.transform, recording.key, tuple(inputs)))
+
+
+class Image(PixelLeaf):
+    """An image to decode and augment. It is batched as (B, C, H, W) floats on the device.
+
+    `source` is a path, URL, encoded bytes, Hugging Face `{bytes, path}` entry, PIL image, HW or
+    HWC array, or CHW tensor. `mode` is "RGB", "L" or "unchanged"; by default files become RGB and
+    the rest keep their channels. `orient` applies EXIF orientation.
+    """
+
+    def __init__(self, source: Any, *, mode: str | None = None, orient: bool = True) -> None:
+        if mode is not None and mode not in _IMAGE_READINGS:
+            raise ValueError(f"mode must be 'RGB', 'L' or 'unchanged', not {mode!r}.")
+        if type(source) is str:
+            self._source, self._reading = source, _IMAGE_READINGS[mode or "RGB"]
+        elif isinstance(source, Image) and mode is None:
+            self.__dict__.update(source.__dict__)
+        elif isinstance(source, PixelLeaf):
+            self._read(np.asarray(source), _IMAGE_READINGS[mode or "unchanged"])
+        else:
+            default = "unchanged" if as_file(source) is None else "RGB"
+            self._read(source, _IMAGE_READINGS[mode or default])
+        if not orient:
+            self._orient = False
+
+    def _as_map(self) -> PixelLeaf | np.ndarray:
+        """What `Mask` and `Depth` take over: a leaf whose geometry they share, or its values."""
+        return self
+
+
+class Mask(PixelLeaf):
+    """A map of class ids, which takes the geometry with nearest sampling and nothing else.
+
+    It is batched as (B, H, W), or (B, 1, H, W) with `channel_dim`, on the device. `remap` maps
+    ids or RGB triples to ids, and a value that it lacks is an error. `threshold` makes 1 of the
+    values above it and 0 of the rest. `fill` is the id, after remapping, shown off the canvas.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        fill: float = 0,
+        remap: Mapping[Any, int] | None = None,
+        threshold: float | None = None,
+        dtype: torch.dtype = torch.int64,
+        channel_dim: bool = False,
+    ) -> None:
+        if dtype not in _MASK_DTYPES:
+            raise ValueError(f"A mask's dtype must be one of {_MASK_DTYPES}, not {dtype!r}.")
+        check_label_fits(fill, dtype, "fill")
+        self._fill, self._dtype, self._channel_dim = fill, dtype, channel_dim
+        reading = _PLAIN_LABELS
+        if remap is not None or threshold is not None:
+            reading = Reading("labels", None if remap is None else _pairs(remap), threshold)
+        source = source._as_map() if isinstance(source, Image) else source
+        if isinstance(source, PixelLeaf):
+            self._take_over(source, reading)
+        else:
+            self._read(source, reading)
+
+
+def check_label_fits(value: float, dtype: torch.dtype, what: str) -> None:
+    if dtype.is_floating_point:
+        return
+    limits = None if dtype == torch.bool else torch.iinfo(dtype)
+    if value % 1 or not ((limits.min <= value <= limits.max) if limits else 0 <= value <= 1):
+        raise Misuse(f"{what} {value} does not fit a mask of {dtype}. Give Mask a wider dtype.")
+
+
+def _pairs(remap: Mapping[Any, int]) -> tuple[tuple[Hashable, int], ...]:
+    if not isinstance(remap, Mapping):
+        raise TypeError(
+            f"remap must be a dict from ids or RGB triples to ids, not {type(remap).__name__}. "
+            "For a look-up table, pass dict(enumerate(table))."
+        )
+    return tuple(
+        (tuple(map(int, key)) if isinstance(key, tuple) else int(key), operator.index(value))
+        for key, value in remap.items()
+    )
+
+
+class Masks(PixelLeaf):
+    """(N, H, W) instance masks. They are batched as a list of uint8 tensors on the device."""
+
+    def __init__(self, stack: Any) -> None:
+        if isinstance(stack, list | tuple):
+            stack = [as_array(mask) for mask in stack]
+        masks = as_array(stack)
+        if masks.size == 0 and masks.ndim != 3:
+            masks = np.zeros((0, 0, 0), np.uint8)  # It takes its size from the sample's image.
+        if masks.ndim != 3:
+            raise BadSample(f"Masks takes shape (N, H, W), not {masks.shape}. For ids, use Mask.")
+        narrow = masks.view(np.uint8) if masks.dtype == bool else masks.astype(np.uint8, copy=False)
+        if masks.dtype.itemsize > 1 and not np.array_equal(narrow, masks):
+            raise BadSample("Masks holds values that uint8 cannot. Threshold them to 0 and 1.")
+        self._source = InMemory(narrow.transpose(1, 2, 0), "<instance masks>")
+        self._reading = _PLAIN_LABELS
+
+
+class Depth(PixelLeaf):
+    """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32."""
+
+    def __init__(self, source: Any, *, fill: float = 0.0) -> None:
+        self._fill = float(fill)
+        source = source._as_map() if isinstance(source, Image) else source
+        if isinstance(source, PixelLeaf):
+            self._take_over(source, _IMAGE_READINGS["unchanged"])
+        else:
+            self._read(source, _IMAGE_READINGS["unchanged"])
+
+
+class Group:
+    """A part of a sample whose leaves draw a geometry of their own. Batches hold just `nest`."""
+
+    def __init__(self, nest: Any) -> None:
+        self.nest = nest
+
+
+register_pytree_node(Group, _refuse_foreign_transform, _refuse_foreign_transform)

@@ -1,0 +1,73 @@
+"""Takes apart and rebuilds the tuples, lists, dicts and dataclasses that a sample is made of."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+Path = tuple[Any, ...]
+"""The keys, positions and field names that lead from a sample to one of its entries."""
+
+SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+
+
+def entries(node: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    """The keys and values of a container, or None for anything else."""
+    if isinstance(node, tuple | list):
+        return range(len(node)), node
+    if isinstance(node, Mapping):
+        return list(node), list(node.values())
+    if hasattr(type(node), "__dataclass_fields__"):
+        names = [field.name for field in dataclasses.fields(node)]
+        return names, [getattr(node, name) for name in names]
+    return None
+
+
+def rebuild(like: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+    """A container of `like`'s type that holds `values`."""
+    kind = type(like)
+    if kind is tuple or isinstance(like, list):
+        return tuple(values) if kind is tuple else values
+    if isinstance(like, tuple):
+        return kind(*values) if hasattr(like, "_fields") else tuple(values)
+    if isinstance(like, Mapping):
+        items = dict(zip(keys, values, strict=True))
+        if kind is dict or not isinstance(like, MutableMapping):
+            return items
+        clone = copy.copy(like)
+        clone.update(items)
+        return clone
+    # A copy skips __post_init__, whose checks are written for one sample's values.
+    instance = copy.copy(like)
+    for name, value in zip(keys, values, strict=True):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def position_of(key: Any, node: Any, keys: Sequence[Any]) -> int | None:
+    """Where the entry with this key, field name or position is; None if there is none."""
+    if isinstance(node, tuple) and isinstance(key, str):
+        keys = getattr(node, "_fields", ())
+    elif isinstance(key, int) and not isinstance(node, Mapping):
+        return key % len(keys) if -len(keys) <= key < len(keys) else None
+    return keys.index(key) if key in keys else None
+
+
+def replace(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """`node` with `change` applied to each entry that is an instance of `kind`."""
+    if isinstance(node, kind):
+        return change(node)
+    found = None if type(node) in SCALARS else entries(node)
+    if found is None:
+        return node
+    keys, values = found
+    changed = [replace(value, kind, change) for value in values]
+    if all(new is old for new, old in zip(changed, values, strict=True)):
+        return node
+    return rebuild(node, keys, changed)
+
+
+def describe(path: Path) -> str:
+    return "sample" + "".join(f"[{key!r}]" for key in path)
