@@ -141,7 +141,10 @@ def _at(action: Callable[[Place, str], T], source: str) -> T:
     if not (split and split[1] and archives.is_known(split[0])):
         try:
             return action(volume, name)
-        except (*_ABSENT, PermissionError):  # Object stores refuse what they do not have.
+        except PermissionError:  # Object stores refuse what they do not have.
+            if not (split and split[1]):
+                raise
+        except _ABSENT:
             split = split or _split_at_archive(volume, name)
             if split is None:
                 raise

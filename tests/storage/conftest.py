@@ -1,0 +1,1 @@
+from tests.storage.helpers import drive, server, short_pauses  # noqa: F401
