@@ -25,7 +25,7 @@ from gpuaug.storage.types import Header, Window
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
-_JPEG_COMPRESSIONS = (6, 7)
+_FAX_COMPRESSIONS, _JPEG_COMPRESSIONS = (2, 3, 4), (6, 7)
 _PREMULTIPLIED_ALPHA = 1
 _MOST_BANDS_ACROSS_PAGES = 32
 # From luma and centred chroma to RGB, by ITU-R 601.
@@ -78,11 +78,7 @@ def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     page = _first_page(data)
     if shape := _shape_across_pages(page):
         return Raster(page.parent.asarray(maxworkers=1).reshape(shape))
-    # The axes are separate planes, depth, height, width and interleaved samples.
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-    samples = np.moveaxis(planes, 0, 2).reshape(header.height, header.width, -1)
-    if samples.dtype == bool:
-        samples = samples.astype(UINT8)
+    samples = _stored_samples(data, page, header)
     if page.photometric == _PALETTE:
         colours = page.colormap.T  # Some writers put 8-bit levels in its 16-bit entries.
         return Raster(samples[..., :1], (colours >> 8 * int(colours.max() > 255)).astype(UINT8))
@@ -92,6 +88,27 @@ def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     if header.channels == 1 and samples.dtype == UINT8 and (inverted or page.bitspersample < 8):
         return Raster(samples, grey_palette(page.bitspersample)[:: -1 if inverted else 1])
     return Raster(_shown(samples, page), cmyk=page.photometric == _CMYK and header.channels == 4)
+
+
+def _stored_samples(data: bytes, page: Any, header: Header) -> np.ndarray:
+    if page.compression in _FAX_COMPRESSIONS:
+        samples = _fax_bits(data, header.orientation) ^ (page.photometric == _WHITE_IS_ZERO)
+    else:
+        # The axes are separate planes, depth, height, width and interleaved samples.
+        samples = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
+    samples = samples.reshape(header.height, header.width, -1)
+    return samples.astype(UINT8) if samples.dtype == bool else samples
+
+
+def _fax_bits(data: bytes, orientation: int) -> np.ndarray:
+    """True where a scan is white. Only the newest imagecodecs reads these, so Pillow does."""
+    from PIL.TiffImagePlugin import TiffImageFile
+
+    white = np.asarray(TiffImageFile(io.BytesIO(data))).view(UINT8) != 0
+    # Pillow has turned it upright, so turn it back.
+    white = white.T if orientation > 4 else white
+    rows, columns = orientation in (3, 4, 6, 7), orientation in (2, 3, 7, 8)
+    return white[:: -1 if rows else 1, :: -1 if columns else 1]
 
 
 def _shown(samples: np.ndarray, page: Any) -> np.ndarray:

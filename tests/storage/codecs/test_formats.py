@@ -216,3 +216,12 @@ def test_a_missing_package_is_not_blamed_on_the_file(monkeypatch):
     monkeypatch.setitem(sys.modules, "tifffile", None)
     with pytest.raises(Misuse, match="tifffile"):
         read(data)
+
+
+@pytest.mark.parametrize("photometric", [0, 1], ids=["white is zero", "black is zero"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_fax_scan_stays_in_the_stored_frame(orientation, photometric):
+    white = RGB[..., 0] > 127
+    data = saved(white, "TIFF", compression="group4", tiffinfo={274: orientation, 262: photometric})
+    assert read_header(data).orientation == orientation
+    np.testing.assert_array_equal(read(data, "L")[..., 0], white * 255)
