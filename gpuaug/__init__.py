@@ -7,6 +7,7 @@ Every other module is private.
 from gpuaug import transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
 from gpuaug.backends import render_now as _render_now
+from gpuaug.loader import DataLoader
 from gpuaug.plan.draws import rng
 from gpuaug.samples import eager as _eager
 from gpuaug.samples.annotations import Boxes, Keypoints
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Boxes",
     "Cache",
+    "DataLoader",
     "Depth",
     "GpuaugWarning",
     "Group",
