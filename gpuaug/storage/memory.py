@@ -24,7 +24,7 @@ _CGROUPS = {
 
 
 def spare_memory(root: Path = Path("/")) -> int:
-    """This rank's share of the bytes that the machine, the container and `ulimit -v` leave."""
+    """This rank's share of the bytes that the machine, the container and `ulimit` leave."""
     shared = min([_available(root), *_left_in_cgroups(root)])
     return max(0, int(min(shared / ranks_on_this_machine(), _address_space_left(root))))
 
@@ -69,7 +69,8 @@ def _address_space_left(root: Path) -> float:
         import resource
     except ImportError:
         return math.inf
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit == resource.RLIM_INFINITY:
-        return math.inf
-    return limit - _sum_of("VmSize", root / "proc/self/status") * 1024
+    left = math.inf
+    for kind, use in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left = min(left, limit - _sum_of(use, root / "proc/self/status") * 1024)
+    return left

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpuaug._errors import StorageFailure
 from gpuaug.storage.archives import distrust_archives
 from gpuaug.storage.disk_cache import DiskCache
 from gpuaug.storage.failures import redact
@@ -62,6 +63,9 @@ class _Reader:
         self.files = self.size = self.disk_hits = self.retries = 0
 
     def read(self, source: str) -> bytes:
+        # It would open a connection that nobody is left to close.
+        if self.closed.is_set():
+            raise StorageFailure("the loader was closed before this was read.", name_of(source))
         if self._disk is None:
             data = read_bytes(source, self._pause)
         else:

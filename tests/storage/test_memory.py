@@ -35,7 +35,8 @@ def test_the_tightest_limit_is_shared_among_ranks(tmp_path, monkeypatch, files, 
     assert spare_given(files, tmp_path) == spare * GB // ranks
 
 
-def test_the_address_space_limit_is_each_ranks_own(tmp_path, monkeypatch):
+@pytest.mark.parametrize("use", ["VmSize", "VmData"])
+def test_a_ulimit_is_each_ranks_own(tmp_path, monkeypatch, use):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr(resource, "getrlimit", lambda _: (4 * GB, 4 * GB))
-    assert spare_given({"proc/self/status": f"VmSize:\t {3 * 2**20} kB\n"}, tmp_path) == GB
+    assert spare_given({"proc/self/status": f"{use}:\t {3 * 2**20} kB\n"}, tmp_path) == GB
