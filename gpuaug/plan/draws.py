@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 
 import numpy as np
@@ -60,6 +62,17 @@ def enter_scope(key: bytes | None) -> bytes | None:
     previous = _scope.key
     _scope.key, _scope.generator, _scope.calls = key, None, 0
     return previous
+
+
+@contextmanager
+def nested_scope(key: bytes) -> Iterator[None]:
+    """`enter_scope` for a while, after which the outer scope's draws go on where they were."""
+    outer = _scope.key, _scope.generator, _scope.calls
+    enter_scope(key)
+    try:
+        yield
+    finally:
+        _scope.key, _scope.generator, _scope.calls = outer
 
 
 def next_key() -> bytes:

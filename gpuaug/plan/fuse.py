@@ -122,7 +122,7 @@ class _ImageFusion(_Fusion):
         fits = op.peak is None or (self.white is not None and self.white <= op.peak + 1e-6)
         if op.peak and not (fits and (self.peak or op.scale or self.white == op.peak)):
             self.peak = op.peak
-            self.pixel_op(Quantize(op.peak))
+            self.pixel_op(Quantize(op.peak, op.scale))
             self.white = op.peak
         self.peak = op.peak
 

@@ -106,11 +106,14 @@ class PixelOp:
 class Quantize(PixelOp):
     """Clamp to [0, 1] and round down to a multiple of 1 / `peak`, as a cast to unsigned does."""
 
-    def __init__(self, peak: int) -> None:
+    def __init__(self, peak: int, scaled: bool = True) -> None:
         self.peak = peak
+        # A scaled cast gives each level an equal share of [0, 1]. A plain one truncates, with
+        # slack so that a whole value survives the division by `peak`.
+        self.gain = peak + 0.999 if scaled else peak * (1 + 1e-6)
 
     def group_key(self) -> Hashable:
-        return Quantize, self.peak
+        return Quantize, self.gain
 
 
 Op = Warp | Displace | Colour | Cast | PixelOp | DropSmallBoxes | DropOffCentreBoxes
