@@ -1,0 +1,114 @@
+"""Runs programs in torch a step at a time, with the samples whose steps are alike in one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuaug.backends import outputs, sampling
+from gpuaug.backends.kornia.resize import middles
+from gpuaug.backends.kornia.warp import paint, warp
+from gpuaug.backends.transfer import upload
+from gpuaug.plan.colour import Colour
+from gpuaug.plan.ops import Displace
+from gpuaug.plan.program import Resample, Step
+from gpuaug.samples.jobs import Job
+
+# Output pixels in one batched call, which bound its temporaries. The CPU's should stay in cache.
+_PIXELS_AT_ONCE = 2**22
+_PIXELS_AT_ONCE_ON_CPU = 2**18
+# torch can store these types, but do little else with them.
+_STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
+
+
+class Underway(NamedTuple):
+    """A job, its (C, H, W) pixels on the device, and the steps that they have yet to take."""
+
+    job: Job
+    pixels: Tensor
+    steps: tuple[Step, ...]
+
+
+def run_rounds(samples: Sequence[Underway]) -> None:
+    """Take every sample through its steps, and into its job's place."""
+    while samples:
+        unfinished = []
+        for group in _groups(samples):
+            results = _run_step(group)
+            if len(group[0].steps) == 1:
+                outputs.write([sample.job for sample in group], results)
+            else:
+                unfinished += [
+                    Underway(job, pixels, steps[1:])
+                    for (job, _, steps), pixels in zip(group, results.unbind(), strict=True)
+                ]
+        samples = unfinished
+
+
+def _groups(samples: Sequence[Underway]) -> Iterator[list[Underway]]:
+    groups: dict[Hashable, list[Underway]] = {}
+    for sample in samples:
+        job, pixels, steps = sample
+        kind = job.column, job.dtype, job.program.labels, len(steps) == 1, pixels.dtype
+        groups.setdefault((kind, _likeness(steps[0], pixels)), []).append(sample)
+    for group in groups.values():
+        _, pixels, (step, *_) = group[0]
+        height, width = step.size if isinstance(step, Resample) else pixels.shape[1:]
+        most = _PIXELS_AT_ONCE_ON_CPU if pixels.device.type == "cpu" else _PIXELS_AT_ONCE
+        count = max(1, most // (height * width * -(-len(pixels) // 4)))
+        for start in range(0, len(group), count):
+            yield group[start : start + count]
+
+
+def _likeness(step: Step, pixels: Tensor) -> Hashable:
+    if isinstance(step, Displace):
+        return Displace, step.interpolation, pixels.shape
+    if not isinstance(step, Resample):
+        return step.group_key(), pixels.shape
+    colour = step.colour and (len(step.colour.scale), step.colour.mix is None)
+    # Affine maps are kept apart from perspective ones, which are computed less exactly.
+    matrices = len(step.matrix or ()), any(len(border.to_frame) == 9 for border in step.borders)
+    sampling = step.interpolation, step.edge, step.ceiling, matrices
+    return len(pixels), step.size, step.filter is None, sampling, colour
+
+
+def _run_step(group: Sequence[Underway]) -> Tensor:
+    pictures = [sample.pixels for sample in group]
+    steps: list[Any] = [sample.steps[0] for sample in group]
+    if isinstance(steps[0], Resample):
+        job = group[0].job
+        label_type = torch.int64 if job.dtype in _STORAGE_ONLY else job.dtype
+        return _resample(pictures, steps, label_type if job.program.labels else torch.float32)
+    if isinstance(steps[0], Displace):
+        return sampling.displace(torch.stack(pictures), steps)
+    from gpuaug.backends.pixels import run_pixel_op
+
+    return run_pixel_op(torch.stack(pictures), steps)
+
+
+def _resample(pictures: Sequence[Tensor], steps: Sequence[Resample], dtype: torch.dtype) -> Tensor:
+    finite = not pictures[0].is_floating_point()
+    resized = middles(pictures, steps)
+    pixels = (warp(resized, steps, finite) if steps[0].matrix else torch.stack(resized)).to(dtype)
+    colours = [step.colour for step in steps if step.colour]
+    if colours:
+        pixels = _recolour(pixels, colours)
+    paint(pixels, steps, finite)
+    return pixels
+
+
+def _recolour(pixels: Tensor, colours: Sequence[Colour]) -> Tensor:
+    if colours[0].mix is None:
+        table = upload([colour[:2] for colour in colours], np.float32, pixels.device)
+        scale, offset = table[:, :, :, None, None].unbind(1)
+        return pixels.mul_(scale).add_(offset)
+    table = upload([colour.as_matrix() for colour in colours], np.float32, pixels.device)
+    *weights, mixed = table[:, :, :, None, None].unbind(2)
+    # A matrix product would be subject to the user's TF32 setting.
+    for weight, plane in zip(weights, pixels.split(1, dim=1), strict=True):
+        mixed = torch.addcmul(mixed, weight, plane)
+    return mixed

@@ -1,0 +1,129 @@
+"""Seeded programs and pictures, and a way to put them through a backend as the loader does."""
+
+import io
+import math
+
+import numpy as np
+import PIL.Image
+import torch
+
+from gpuaug.backends.cpu import render_alone
+from gpuaug.plan import geometry
+from gpuaug.plan.colour import Colour
+from gpuaug.plan.fuse import fuse_image, fuse_map
+from gpuaug.plan.ops import Displace, Fill, Quantize, Warp, crop, orientation
+from gpuaug.samples.jobs import Job
+from gpuaug.samples.sources import InMemory
+from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.types import Reading
+
+FILL = Fill((90.0,), mask=255)
+AFFINE = ("crop", "flip", "resize", "rotate", "pad")
+EVERY_KIND = (*AFFINE, "perspective", "reflect", "elastic", "mix", "quantize")
+
+
+def picture(rng, size, channels=3):
+    """Waves a few pixels long, so that a shift of a tenth of a pixel shows."""
+    y, x = np.mgrid[: size[0], : size[1]]
+    planes = [
+        np.sin(x * rng.uniform(0.2, 0.6) + c) * np.cos(y * rng.uniform(0.2, 0.6))
+        for c in range(channels)
+    ]
+    return (127.5 + 127 * np.stack(planes, axis=2)).astype(np.uint8)
+
+
+def encoded(pixels, format="JPEG", **options):
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(file, format, **options)
+    return file.getvalue()
+
+
+def opened(source, name="picture"):
+    if isinstance(source, bytes):
+        return EncodedImage(name, source, Reading("RGB"))
+    return InMemory(source, name)
+
+
+def image_job(source, ops=(), dtype=torch.float32, column="images", name="picture"):
+    """Its output counts in the source's own units."""
+    file = opened(source, name)
+    size = file.header.height, file.header.width
+    return Job(file, fuse_image(ops, size, file.channels, file.dtype, "own"), dtype, column)
+
+
+def mask_job(ids, ops=(), dtype=torch.int64, column="masks"):
+    program = fuse_map(ops, ids.shape[:2], ids.shape[2], 255, labels=True)
+    return Job(opened(ids), program, dtype, column)
+
+
+def resize(size, to, filter="bilinear"):
+    interpolation = "bicubic" if filter == "bicubic" else "bilinear"
+    return Warp((size[1] / to[1], 0, 0, 0, size[0] / to[0], 0), to, interpolation, filter)
+
+
+def rotate(size, degrees, interpolation="bilinear", zoom=1.0, edge="constant", fill=FILL):
+    cos, sin = math.cos(math.radians(degrees)) / zoom, math.sin(math.radians(degrees)) / zoom
+    x, y = size[1] / 2, size[0] / 2
+    backward = (cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
+    return Warp(backward, size, interpolation, "bilinear", fill, edge)
+
+
+def random_op(rng, kind, size, plain):
+    """`plain` keeps to bilinear steps."""
+    height, width = size
+    interpolation = "bilinear" if plain else str(rng.choice(["nearest", "bilinear", "bicubic"]))
+    if kind == "crop":
+        to = tuple(int(rng.integers(n // 2 + 1, n + 1)) for n in size)
+        return crop(int(rng.integers(height - to[0] + 1)), int(rng.integers(width - to[1] + 1)), to)
+    if kind == "flip":
+        return orientation(int(rng.integers(2, 9)), size)
+    if kind == "resize":
+        filter = "bilinear" if plain else str(rng.choice(["bilinear", "bicubic", "gaussian"]))
+        return resize(size, tuple(rng.integers(8, 60, 2).tolist()), filter)
+    if kind == "pad":
+        return Warp(geometry.translation(-3, -2), (height + 5, width + 4), fill=FILL)
+    if kind in ("rotate", "reflect"):
+        edges = ["edge", "reflect", "symmetric", "wrap"] if kind == "reflect" else ["constant"]
+        turn, zoom = rng.uniform(-180, 180), rng.uniform(0.5, 1.6)
+        return rotate(size, turn, interpolation, zoom, str(rng.choice(edges)))
+    if kind == "perspective":
+        tilt = rng.uniform(-0.5, 0.5, 2) / (width, height)
+        return Warp((1.1, 0.1, -2, -0.1, 1, 1, *tilt.tolist(), 1), size, interpolation, None, FILL)
+    if kind == "elastic":
+        return Displace(rng.uniform(-2, 2, (*size, 2)).astype(np.float32), interpolation, FILL)
+    if kind == "mix":
+        return Colour((1.0,), (3.0,), tuple(map(tuple, rng.dirichlet([1, 1, 1], 3).tolist())))
+    return Quantize(255)
+
+
+def random_case(rng, kinds=EVERY_KIND, plain=False):
+    """A size, and up to four operations for a picture of that size."""
+    start = size = tuple(rng.integers(12, 80, 2).tolist())
+    ops = []
+    for kind in rng.choice(kinds, rng.integers(1, 5)):
+        ops.append(random_op(rng, kind, size, plain))
+        size = ops[-1].size if isinstance(ops[-1], Warp) else size
+    return start, ops
+
+
+def run(backend, samples):
+    """Add each sample's jobs in a shuffled order of rows, finish, and return the failures."""
+    work = backend.begin(len(samples))
+    for row in np.random.default_rng(0).permutation(len(samples)).tolist():
+        work.add(row, samples[row])
+    failures = work.finish()
+    work.hand_over()
+    return failures
+
+
+def output(job):
+    return job.batch[job.row].cpu()
+
+
+def rendered(backend, jobs):
+    assert run(backend, [[job] for job in jobs]) == {}
+    return [output(job) for job in jobs]
+
+
+def reference(jobs):
+    return [render_alone(job) for job in jobs]
