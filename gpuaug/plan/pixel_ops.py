@@ -198,6 +198,11 @@ class Sharpen(PixelOp):
 
     factor: float
 
+    @property
+    def pull(self) -> float:
+        """The share of the way to the 3x3 mean. Pillow's blur weighs the centre 5, the rest 1."""
+        return (1 - self.factor) * 9 / 13
+
     def bind(self, channels: int, peak: int | None) -> PixelOp | None:
         _check_grey_or_rgb("A change of sharpness", channels)
         return self

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -35,7 +37,17 @@ def run_pixel_op(pixels: torch.Tensor, ops: Sequence[PixelOp]) -> torch.Tensor:
 
     The ops are bound and have equal `group_key()`. Nothing here waits for the device.
     """
-    return run_in_torch(pixels, ops)
+    # A subclass, such as a fake tensor, may have no memory for Numba to read.
+    on_host = pixels.is_cpu and type(pixels) is torch.Tensor
+    result = _host().run(pixels, ops) if on_host else None
+    return run_in_torch(pixels, ops) if result is None else result
+
+
+@cache
+def _host() -> ModuleType:
+    from gpuaug.backends.pixels import host
+
+    return host
 
 
 def run_in_torch(pixels: torch.Tensor, ops: Sequence[PixelOp]) -> torch.Tensor:

@@ -22,8 +22,7 @@ def blur(pixels: torch.Tensor, ops: Sequence[Blur]) -> torch.Tensor:
 def sharpen(pixels: torch.Tensor, ops: Sequence[Sharpen]) -> torch.Tensor:
     if min(pixels.shape[2:]) < 3:
         return pixels.clone()
-    # Pillow's blur weighs the centre 5 and its neighbours 1, so it goes 9/13 of the way to a mean.
-    (pull,) = columns([[(1 - op.factor) * 9 / 13] for op in ops], pixels)
+    (pull,) = columns([[op.pull] for op in ops], pixels)
     inner = pixels.narrow(2, 1, pixels.shape[2] - 2).narrow(3, 1, pixels.shape[3] - 2)
     change = functional.avg_pool2d(pixels, 3, stride=1).sub_(inner).mul_(pull)
     return functional.pad(change, (1, 1, 1, 1)).add_(pixels).clamp_(0, 1)

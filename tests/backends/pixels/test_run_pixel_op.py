@@ -1,0 +1,145 @@
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.transforms.v2 import functional as tvf
+
+from gpuaug.backends.pixels import KERNELS, run_in_torch, run_pixel_op
+from gpuaug.plan import pixel_ops
+from gpuaug.plan.ops import PixelOp, Quantize
+from tests.backends.pixels.examples import EXAMPLES, GROUPS, REPLACED_BY_BIND
+
+every_group = pytest.mark.parametrize("ops", GROUPS.values(), ids=GROUPS)
+both_paths = pytest.mark.parametrize("run", [run_pixel_op, run_in_torch])
+
+
+def levels(*shape):
+    """Uneven enough for equalize and autocontrast to have work to do."""
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    return (values**2 * 200 + 20).to(torch.uint8)
+
+
+def images(*shape):
+    return levels(*shape or (2, 3, 37, 45)) / 255
+
+
+def test_examples_cover_every_step():
+    ours = {kind for kind in PixelOp.__subclasses__() if kind.__module__.startswith("gpuaug.")}
+    assert {type(op) for op in EXAMPLES} == set(KERNELS) == ours - REPLACED_BY_BIND
+    assert all(first.group_key() == second.group_key() for first, second in GROUPS.values())
+
+
+@every_group
+@pytest.mark.parametrize("shape", [(2, 3, 37, 45), (2, 3, 8, 8)])
+def test_the_cpu_path_equals_the_torch_path(ops, shape):
+    # The paths order their float32 arithmetic differently, and clamps can stack the gains.
+    assert_close(
+        run_pixel_op(images(*shape), ops), run_in_torch(images(*shape), ops), atol=5e-6, rtol=0
+    )
+
+
+@every_group
+def test_the_paths_agree_outside_the_unit_range(ops):
+    pixels = images() * 3 - 1
+    assert_close(run_pixel_op(pixels, ops), run_in_torch(pixels, ops), atol=2e-5, rtol=0)
+
+
+@every_group
+def test_a_row_does_not_depend_on_its_batch(ops):
+    pixels = images() * 3 - 1
+    alone = [run_in_torch(pixels[row : row + 1], [op]) for row, op in enumerate(ops)]
+    assert_close(run_in_torch(pixels, ops), torch.cat(alone), atol=1e-6, rtol=0)
+
+
+@every_group
+@both_paths
+def test_the_input_is_kept_and_neither_layout_nor_autocast_matters(ops, run):
+    pixels = images().contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        result = run(pixels, ops)
+    assert_close(result, run(images(), ops), atol=1e-6, rtol=0)
+    assert result.shape[1] == ops[0].channels_after(3)
+    result.zero_()
+    assert torch.equal(pixels, images())
+
+
+@every_group
+@both_paths
+def test_one_nan_spoils_no_other_image(ops, run):
+    pixels = images()
+    pixels[0, :, 3, 3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert torch.equal(run(pixels, ops)[1], run(images(), ops)[1])
+
+
+class DeviceLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.uploads, self.dtypes = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not result.is_cpu:
+            self.dtypes.add(result.dtype)
+            if any(isinstance(arg, torch.Tensor) and arg.is_cpu and arg.ndim for arg in args):
+                self.uploads.append(kwargs.get("non_blocking", False))
+        return result
+
+
+@every_group
+def test_meta_sees_no_download_no_float64_and_one_upload_at_most(ops):
+    pixels = torch.empty(2, 3, 37, 45, device="meta")
+    with DeviceLog() as log:
+        result = run_pixel_op(pixels, ops)
+    assert (result.device.type, result.dtype) == ("meta", torch.float32)
+    assert log.uploads in ([], [True])
+    assert torch.float64 not in log.dtypes
+
+
+@every_group
+def test_fake_cuda_sees_no_sync_and_no_mixed_devices(ops):
+    import kornia.filters  # noqa: F401  Its import makes real tensors.
+
+    with FakeTensorMode():
+        result = run_pixel_op(torch.empty(2, 3, 37, 45, device="cuda"), ops)
+    assert (result.device.type, result.shape[2:]) == ("cuda", (37, 45))
+
+
+@pytest.mark.gpu
+@every_group
+def test_cuda_equals_the_cpu(ops):
+    result = run_pixel_op(images().cuda(), ops).cpu()
+    assert_close(result, run_pixel_op(images(), ops), atol=1e-4, rtol=0)
+
+
+@both_paths
+@pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("size", [(48, 64), (37, 45), (17, 8), (10, 23), (1, 1), (9, 4), (2, 5)])
+def test_jpeg_gives_libjpegs_pixels_exactly(run, channels, size):
+    qualities = [1, 30, 50, 75, 100]
+    pixels = levels(len(qualities), channels, *size)
+    pixels[:, 0, : size[0] // 2] = 255
+    expected = torch.stack([tvf.jpeg(*pair) for pair in zip(pixels, qualities, strict=True)])
+    result = run(pixels / 255, [pixel_ops.Jpeg(quality) for quality in qualities])
+    assert torch.equal((result * 255).round().byte(), expected)
+
+
+@both_paths
+def test_quantize_is_torchvisions_cast(run):
+    pixels = torch.linspace(0, 1, 3001).view(1, 1, 1, -1)
+    scaled, plain = (run(pixels, [Quantize(255, scale)]) for scale in (True, False))
+    assert torch.equal((scaled * 255).round().byte(), tvf.to_dtype(pixels, torch.uint8, scale=True))
+    assert torch.equal((plain * 255).round().byte(), (pixels.double() * 255 + 1e-4).byte())
+
+
+@both_paths
+def test_noise_is_normal_and_independent_across_pixels_and_seeds(run):
+    count = 3 * 256 * 256
+    noise = run(torch.zeros(2, 3, 256, 256), [pixel_ops.Noise(s, 0, 1, False) for s in (5, 6)])
+    first, second = noise.flatten(1).double()
+    # Kolmogorov and Smirnov's bound at 0.1%, and four standard errors of a correlation.
+    expected = (torch.arange(count) + 0.5) / count
+    assert (torch.special.ndtr(first.sort().values) - expected).abs().max() < 1.95 / count**0.5
+    for other in (second, second.roll(1), *(first.roll(lag) for lag in (1, 2, 256, 256 * 256))):
+        assert abs((first * other).mean()) < 4 / count**0.5
