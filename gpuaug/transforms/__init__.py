@@ -10,6 +10,20 @@ from gpuaug.transforms.affine import (
 )
 from gpuaug.transforms.arguments import InterpolationMode
 from gpuaug.transforms.base import Transform
+from gpuaug.transforms.colour import (
+    RGB,
+    ColorJitter,
+    Grayscale,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomChannelPermutation,
+    RandomEqualize,
+    RandomGrayscale,
+    RandomInvert,
+    RandomPhotometricDistort,
+    RandomPosterize,
+    RandomSolarize,
+)
 from gpuaug.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
 from gpuaug.transforms.crops import (
     CenterCrop,
@@ -18,7 +32,15 @@ from gpuaug.transforms.crops import (
     RandomResizedCrop,
     SanitizeBoundingBoxes,
 )
+from gpuaug.transforms.custom import Lambda
 from gpuaug.transforms.distortions import ElasticTransform, RandomPerspective
+from gpuaug.transforms.noise import JPEG, GaussianBlur, GaussianNoise, RandomErasing
+from gpuaug.transforms.policies import (
+    AutoAugment,
+    AutoAugmentPolicy,
+    RandAugment,
+    TrivialAugmentWide,
+)
 from gpuaug.transforms.sizing import (
     Letterbox,
     Pad,
@@ -39,28 +61,48 @@ from gpuaug.transforms.values import (
 )
 
 __all__ = [
+    "JPEG",
+    "RGB",
+    "AutoAugment",
+    "AutoAugmentPolicy",
     "CenterCrop",
+    "ColorJitter",
     "Compose",
     "ConvertImageDtype",
     "ElasticTransform",
+    "GaussianBlur",
+    "GaussianNoise",
     "Geometric",
+    "Grayscale",
     "InterpolationMode",
+    "Lambda",
     "Letterbox",
     "Normalize",
     "PILToTensor",
     "Pad",
+    "RandAugment",
+    "RandomAdjustSharpness",
     "RandomAffine",
     "RandomApply",
+    "RandomAutocontrast",
+    "RandomChannelPermutation",
     "RandomChoice",
     "RandomCrop",
+    "RandomEqualize",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomInvert",
     "RandomIoUCrop",
     "RandomOrder",
     "RandomPerspective",
+    "RandomPhotometricDistort",
+    "RandomPosterize",
     "RandomResize",
     "RandomResizedCrop",
     "RandomRotation",
     "RandomShortestSize",
+    "RandomSolarize",
     "RandomVerticalFlip",
     "RandomZoom",
     "RandomZoomOut",
@@ -72,5 +114,6 @@ __all__ = [
     "ToPureTensor",
     "ToTensor",
     "Transform",
+    "TrivialAugmentWide",
     "Views",
 ]
