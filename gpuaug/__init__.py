@@ -35,4 +35,4 @@ __all__ = [
     "transforms",
 ]
 
-_eager.render_now = _render_now
+_eager.use_renderer(_render_now)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import math
 import os
 from pathlib import Path
+
+import torch
 
 
 def usable_cores() -> int:
@@ -38,3 +42,14 @@ def home() -> Path:
     if chosen := os.environ.get("GPUAUG_HOME"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuaug")
+
+
+def keep_torch_on_this_thread() -> None:
+    """Stop torch's CPU operations from fanning out, on a thread that is one of a pool already.
+
+    `torch.set_num_threads` would also change the default of the user's threads, so this sets
+    OpenMP's count, which belongs to the calling thread alone.
+    """
+    torch.get_num_threads()  # torch sets a thread's count at its first use, which would undo ours.
+    with contextlib.suppress(OSError, AttributeError):  # A build of torch with no OpenMP.
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

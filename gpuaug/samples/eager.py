@@ -17,8 +17,13 @@ from gpuaug.samples.tracks import Plan, Track
 
 _UNSIGNED = {1: np.bool_, 2**8 - 1: np.uint8, 2**16 - 1: np.uint16, 2**32 - 1: np.uint32}
 
-render_now: Callable[[Job], torch.Tensor]
-"""Runs a job on the CPU. The package supplies it, since backends lie above this layer."""
+_render: Callable[[Job], torch.Tensor]
+
+
+def use_renderer(render: Callable[[Job], torch.Tensor]) -> None:
+    """Say what runs a job on the CPU. Backends lie above this layer, so it cannot import one."""
+    global _render
+    _render = render
 
 
 def compute(track: Track) -> np.ndarray:
@@ -34,7 +39,7 @@ def compute(track: Track) -> np.ndarray:
     dtype = dtype_of(track, job.program)
     if isinstance(leaf, Image) and dtype == np.uint8:
         job.dtype = torch.uint8
-    rendered = render_now(job)
+    rendered = _render(job)
     planes = (rendered.float() if rendered.dtype == torch.bfloat16 else rendered).numpy()
     if isinstance(leaf, Masks):
         return planes

@@ -57,7 +57,7 @@ class RandomCrop(Transform):
         if (down or across) and not self.pad_if_needed:
             raise BadSample(
                 f"RandomCrop's size {self.size} is larger than the image, which is {plan.size} "
-                "(height, width) at that step. Pass pad_if_needed=True, resize first, or crop less.",
+                "(height, width) at that step. Pass pad_if_needed=True, or resize first.",
                 plan.source,
             )
         sides = (left + across, top + down, right + across, bottom + down)

@@ -1,0 +1,153 @@
+"""Runs one `Resample` from end to end outside the GIL, writing straight into the batch.
+
+Numba notices a change to this file alone: after editing one that it imports, touch this one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpuaug._jit import helper, kernel
+from gpuaug.backends.cpu import layout, samplers
+from gpuaug.backends.cpu.borders import paint, shown_span
+from gpuaug.backends.cpu.intrinsics import pointer, saturated, size_of
+from gpuaug.backends.cpu.layout import (
+    BORDER_COUNT,
+    FILL,
+    FILTER,
+    MIDDLE,
+    MIXED,
+    SAMPLING,
+    SOURCE,
+    TAIL,
+    TARGET,
+    Pixels,
+    flipped,
+    pixels_at,
+)
+from gpuaug.backends.cpu.resize import resize
+from gpuaug.backends.cpu.samplers import RUN, RUN_TABLES
+
+_U8, _F32 = np.uint8(0), np.float32(0)
+
+
+@kernel
+def resample_rgb(packed: np.ndarray, to_uint8: bool) -> None:
+    """The usual case: uint8 RGB, copied or warped as `samplers.warp_rgb` can."""
+    _resample(packed, _middle(packed, 1), _scratch(packed), to_uint8, _U8, None)
+
+
+@kernel
+def resample_any(packed: np.ndarray, to_uint8: bool, like: Any) -> None:
+    """For pixels of the type of `like`: uint8 or float32."""
+    _resample(packed, _middle(packed, size_of(like)), _scratch(packed), to_uint8, like, True)
+
+
+@helper
+def _middle(packed: np.ndarray, item_size: int) -> np.ndarray:
+    values = packed[MIDDLE] * packed[MIDDLE + 1] * packed[SOURCE + 3] if packed[FILTER] else 0.0
+    return np.empty(int(values) * item_size // 4 + 1, np.float32)
+
+
+@helper
+def _scratch(packed: np.ndarray) -> np.ndarray:
+    """Room for the sampler's tables, the gains, and a row of planes before and after the mix."""
+    inputs, outputs, width = packed[SOURCE + 3], packed[TARGET + 3], packed[TARGET + 2]
+    return np.empty(int(RUN * RUN_TABLES + 2 * inputs + (inputs + outputs) * width), np.float32)
+
+
+@helper
+def _resample(
+    packed: np.ndarray,
+    middle: np.ndarray,
+    scratch: np.ndarray,
+    to_uint8: bool,
+    like: Any,
+    general: Any,
+) -> None:
+    """Numba compiles only the branch that the type of `general`, None or not, leaves open."""
+    source, target = pixels_at(packed, SOURCE), pixels_at(packed, TARGET)
+    source = resize(source, packed, middle, like) if packed[FILTER] else flipped(source, packed)
+    inputs, outputs, width = source.channels, target.channels, target.width
+    mixed, border_count = packed[MIXED] != 0, int(packed[BORDER_COUNT])
+    borders = TAIL + 2 * outputs + (outputs * inputs if mixed else 0)
+    tables = np.int64(scratch.ctypes.data)
+    gains = tables + 4 * RUN * RUN_TABLES
+    unmixed = gains + 8 * inputs
+    for channel in range(inputs):
+        pointer(gains, _F32)[channel] = 1.0 if mixed else packed[TAIL + channel]
+        pointer(gains, _F32)[inputs + channel] = 0.0 if mixed else packed[TAIL + outputs + channel]
+    in_place = target.pixel_stride == 4 and not to_uint8
+    for y in range(target.height):
+        out = target.address + y * target.row_stride
+        row, stride = (
+            (out, target.channel_stride) if in_place else (unmixed + 4 * inputs * width, 4 * width)
+        )
+        sampled, sampled_stride = (unmixed, 4 * width) if mixed else (row, stride)
+        start, stop = shown_span(packed, borders, border_count, outputs, y, width)
+        if general is None:
+            _sample_rgb(source, packed, start, stop, y, sampled, sampled_stride, gains, tables)
+        elif packed[SAMPLING] == layout.COPY:
+            samplers.copy_any(source, y, sampled, sampled_stride, gains, like)
+        else:
+            samplers.warp_any(source, packed, start, stop, y, sampled, sampled_stride, gains, like)
+        if mixed:
+            _mix(packed, inputs, outputs, width, unmixed, row, stride)
+        for border in range(border_count):
+            paint(packed, borders + border * (FILL + outputs), outputs, y, width, row, stride)
+        if to_uint8:
+            _store(row, target, out, _U8)
+        elif not in_place:
+            _store(row, target, out, _F32)
+
+
+@helper
+def _sample_rgb(
+    source: Pixels,
+    packed: np.ndarray,
+    start: int,
+    stop: int,
+    y: int,
+    row: int,
+    stride: int,
+    gains: int,
+    tables: int,
+) -> None:
+    if packed[SAMPLING] == layout.COPY:
+        samplers.copy_rgb(source, y, row, stride, gains)
+        return
+    for x in range(start, stop, RUN):
+        samplers.warp_rgb(source, packed, x, min(RUN, stop - x), y, row, stride, gains, tables)
+
+
+@helper
+def _mix(
+    packed: np.ndarray, inputs: int, outputs: int, width: int, unmixed: int, row: int, stride: int
+) -> None:
+    for channel in range(outputs):
+        plane = pointer(row + channel * stride, _F32)
+        offset = np.float32(packed[TAIL + outputs + channel])
+        for other in range(inputs):
+            share = packed[TAIL + 2 * outputs + channel * inputs + other] * packed[TAIL + channel]
+            weight, values = np.float32(share), pointer(unmixed + 4 * other * width, _F32)
+            for x in range(width):
+                plane[x] = values[x] * weight + (plane[x] if other else offset)
+
+
+@helper
+def _store(row: int, target: Pixels, out: int, like: Any) -> None:
+    planes, width = pointer(row, _F32), target.width
+    step = target.pixel_stride // size_of(like)
+    if step == target.channels == 3:
+        values = pointer(out, like)
+        for x in range(width):
+            values[3 * x] = saturated(planes[x], like)
+            values[3 * x + 1] = saturated(planes[width + x], like)
+            values[3 * x + 2] = saturated(planes[2 * width + x], like)
+        return
+    for channel in range(target.channels):
+        values = pointer(out + channel * target.channel_stride, like)
+        for x in range(width):
+            values[x * step] = saturated(planes[channel * width + x], like)

@@ -1,0 +1,85 @@
+"""The weights of an antialiased resize along one axis, shared by the backends."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gpuaug._jit import helper, kernel
+from gpuaug.plan.ops import Filter
+
+NO_FILTER, BILINEAR, BICUBIC, GAUSSIAN = range(4)
+FILTER_CODES = {None: NO_FILTER, "bilinear": BILINEAR, "bicubic": BICUBIC, "gaussian": GAUSSIAN}
+
+
+def filter_taps(
+    start: float, stop: float, count: int, limit: int, filter: Filter
+) -> tuple[np.ndarray, np.ndarray]:
+    """How `count` pixels spanning [start, stop] draw on `limit` input pixels.
+
+    Output i is the sum over k of `weights[i, k] * input[first[i] + k]`, all within the input.
+    Returns `first` (int32) and `weights` (float32).
+    """
+    return _taps_kernel(float(start), float(stop), count, limit, FILTER_CODES[filter])
+
+
+@kernel
+def _taps_kernel(
+    start: float, stop: float, count: int, limit: int, code: int
+) -> tuple[np.ndarray, np.ndarray]:
+    return axis_taps(start, stop, count, limit, code)
+
+
+@helper
+def axis_taps(
+    start: float, stop: float, count: int, limit: int, code: int
+) -> tuple[np.ndarray, np.ndarray]:
+    step = (stop - start) / count
+    width = max(abs(step), 1.0)
+    if code == GAUSSIAN:
+        radius = int(2 * (width - 1) + 0.5) + 1.0
+    else:
+        radius = width * (2.0 if code == BICUBIC else 1.0)
+    taps = min(math.ceil(2 * radius - 1e-9), limit)
+    first = np.empty(count, np.int32)
+    weights = np.empty((count, taps), np.float32)
+    for i in range(count):
+        centre = min(max(start + (i + 0.5) * step, 0.0), limit)
+        low = first[i] = min(max(math.floor(centre - radius + 0.5), 0), limit - taps)
+        total = 0.0
+        for k in range(taps):
+            if code == GAUSSIAN:
+                weight = _mirrored_gaussian(low + k, centre, limit, (width - 1) / 2, radius - 1)
+            else:
+                distance = abs(low + k + 0.5 - centre) / width
+                weight = _cubic(distance) if code == BICUBIC else max(1 - distance, 0.0)
+            weights[i, k] = weight
+            total += weight
+        share = np.float32(1 / total)
+        for k in range(taps):
+            weights[i, k] *= share
+    return first, weights
+
+
+@helper
+def _cubic(distance: float) -> float:
+    """Catmull-Rom, as in Pillow."""
+    if distance < 1:
+        return (1.5 * distance - 2.5) * distance * distance + 1
+    return ((-0.5 * distance + 2.5) * distance - 4) * distance + 2 if distance < 2 else 0.0
+
+
+@helper
+def _mirrored_gaussian(pixel: int, centre: float, limit: int, sigma: float, reach: float) -> float:
+    """A pixel's weight in a bilinear sample of the blurred input, mirrored about its end pixels."""
+    below = math.floor(centre - 0.5)
+    weight = 0.0
+    for image in range(3):
+        at = pixel if image == 0 else -pixel if image == 1 else 2 * (limit - 1) - pixel
+        if image == 0 or at != pixel:
+            for sampled in range(below, below + 2):
+                if abs(at - sampled) <= reach:
+                    blur = math.exp(-0.5 * ((at - sampled) / max(sigma, 1e-9)) ** 2)
+                    weight += blur * (1 - abs(sampled + 0.5 - centre))
+    return weight
