@@ -21,6 +21,7 @@ LUMA = (0.2989, 0.587, 0.114)
 """The shares of red, green and blue in grey."""
 
 Adjustment = Literal["brightness", "contrast", "saturation", "hue"]
+Form = Literal["pil", "array", "tensor"]
 
 
 def _check_grey_or_rgb(name: str, channels: int) -> None:
@@ -305,3 +306,13 @@ class Call(PixelOp):
 
     def bind(self, channels: int, peak: int | None) -> PixelOp | None:
         return replace(self, peak=peak)
+
+
+@dataclass(frozen=True)
+class Present(PixelOp):
+    """Changes no pixel. From here on, a step with no translation is given images in `form`."""
+
+    form: Form
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp | None:
+        return None

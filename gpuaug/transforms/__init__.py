@@ -34,6 +34,7 @@ from gpuaug.transforms.crops import (
 )
 from gpuaug.transforms.custom import Lambda
 from gpuaug.transforms.distortions import ElasticTransform, RandomPerspective
+from gpuaug.transforms.mixing import CutMix, MixUp, Mosaic
 from gpuaug.transforms.noise import JPEG, GaussianBlur, GaussianNoise, RandomErasing
 from gpuaug.transforms.policies import (
     AutoAugment,
@@ -61,25 +62,28 @@ from gpuaug.transforms.values import (
 )
 
 __all__ = [
-    "JPEG",
-    "RGB",
     "AutoAugment",
     "AutoAugmentPolicy",
     "CenterCrop",
     "ColorJitter",
     "Compose",
     "ConvertImageDtype",
+    "CutMix",
     "ElasticTransform",
     "GaussianBlur",
     "GaussianNoise",
     "Geometric",
     "Grayscale",
     "InterpolationMode",
+    "JPEG",
     "Lambda",
     "Letterbox",
+    "MixUp",
+    "Mosaic",
     "Normalize",
     "PILToTensor",
     "Pad",
+    "RGB",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",

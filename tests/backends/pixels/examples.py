@@ -35,4 +35,4 @@ GROUPS = {
 
 EXAMPLES = [group[0] for group in GROUPS.values()]
 
-REPLACED_BY_BIND = {ops.Shuffle, ops.GreyToRgb}
+REPLACED_BY_BIND = {ops.Shuffle, ops.GreyToRgb, ops.Present}

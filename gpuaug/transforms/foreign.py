@@ -1,0 +1,76 @@
+"""Runs a step that has no translation as it is, on pixels computed for it on the CPU."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from gpuaug._errors import BadSample, Misuse, warn_once
+from gpuaug.plan.draws import Draws
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.recording import Portable
+from gpuaug.samples.tracks import Plan
+from gpuaug.transforms import handover
+from gpuaug.transforms.base import Transform
+from gpuaug.transforms.seeding import seeded
+
+
+class Foreign(Transform):
+    """Any callable, in its place. torchvision's v2 transforms are given all the leaves."""
+
+    def __init__(self, step: Any, why: str) -> None:
+        self.name, self._step = _name_of(step), Portable(step)
+        v2 = sys.modules.get("torchvision.transforms.v2")
+        self._is_v2 = v2 is not None and isinstance(step, v2.Transform)
+        # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
+        self._takes_targets = self._is_v2 and not hasattr(step, "lambd")
+        warn_once(
+            f"{self.name} {why}, so it runs as it is: on the CPU, one sample at a time, with the "
+            "steps before it. To keep the work on the device, use gpuaug.transforms.Lambda for a "
+            "function of pixels, or derive from gpuaug.transforms.Geometric."
+        )
+
+    def _extend(self, plan: Plan, draws: Draws) -> None:
+        tracks = plan.settled()
+        if not self._takes_targets and (len(tracks) > 1 or not isinstance(tracks[0].leaf, Image)):
+            others = [track.leaf for track in tracks[isinstance(tracks[0].leaf, Image) :]]
+            raise Misuse(
+                f"{self.name} takes one image, and might move its pixels away from {others}. If "
+                "it only changes values, write it for a tensor and wrap it in "
+                "gpuaug.transforms.Lambda. If it moves pixels, derive it from "
+                "gpuaug.transforms.Geometric."
+            )
+        given = [handover.give(track, self._is_v2) for track in tracks]
+        results = self._call(given, draws.seed(), plan.source)
+        try:
+            plan.restart(handover.take_back(tracks, results))
+        except (BadSample, TypeError) as error:
+            problem = error.problem if isinstance(error, BadSample) else error
+            raise Misuse(
+                f"what {self.name} returned is of no use: {problem}", plan.source
+            ) from error
+
+    def _call(self, given: list[Any], seed: int, source: str | None) -> list[Any]:
+        try:
+            with seeded(seed):
+                results = self._step.function(*given)
+        except Exception as error:
+            kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
+            raise BadSample(
+                f"{self.name} raised {type(error).__name__}: {error}. It was given {kinds}; an "
+                "image is a tensor only after ToImage or ToTensor, or if it began as one.",
+                source,
+            ) from error
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        if len(results) != len(given):
+            raise Misuse(
+                f"{self.name} returned {len(results)} values for {len(given)}. To make several "
+                "images of one, use gpuaug.transforms.Views."
+            )
+        return results
+
+
+def _name_of(step: Any) -> str:
+    if function := getattr(step, "lambd", None):
+        return f"{type(step).__name__}({_name_of(function)})"
+    return getattr(step, "__name__", None) or type(step).__name__
