@@ -34,6 +34,9 @@ class Boxes(Annotation):
     the batch is one tensor.
     """
 
+    # How each object's area changed in steps that moved `_corners` themselves.
+    _area_gains: float | np.ndarray = 1.0
+
     def __init__(
         self,
         coords: Any,

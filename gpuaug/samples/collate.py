@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from gpuaug._errors import SampleError
 from gpuaug.samples import nest
-from gpuaug.samples.annotations import Annotation
+from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.jobs import Job
 from gpuaug.samples.leaves import Depth, Mask, Masks
 from gpuaug.samples.marking import Marked, Slot
@@ -18,6 +18,14 @@ from gpuaug.samples.nest import Path
 
 KIND = "_gpuaug_leaf"
 """The attribute by which `filled` tells `pad_collate` a tensor's kind of leaf, and its fill."""
+
+
+class _Rows(list[Any]):
+    """A list that can carry `KIND`."""
+
+
+ROLE = "_gpuaug_role"
+"""The attribute by which a batch's tensors tell MixUp and its kin what they are. See `_role`."""
 
 
 def filled(sample: Marked) -> Any:
@@ -29,8 +37,8 @@ def _slot_value(slot: Slot) -> Any:
     values = []
     for result in slot.results:
         value = _pixels(result, slot) if isinstance(result, Job) else result
-        if isinstance(value, torch.Tensor):
-            setattr(value, KIND, _kind(slot))
+        value = _Rows(value) if isinstance(value, list) else value
+        setattr(value, KIND, _kind(slot))
         values.append(value)
     return tuple(values) if slot.viewed else values[0]
 
@@ -105,6 +113,11 @@ class _Collation:
             if type(slot) is not Slot or not _same_kind(slot, first):
                 raise self._unlike(row, path)
         views = [self._view(slots, view) for view in range(len(first.results))]
+        if first.leaf is not None:
+            role = _role(slots)
+            for view in views:
+                for tensor in view if isinstance(view, list) else (view,):
+                    setattr(tensor, ROLE, role)
         return tuple(views) if first.viewed else views[0]
 
     def _view(self, slots: list[Slot], view: int) -> Any:
@@ -155,6 +168,18 @@ class _Collation:
             "for every sample, or give the loader a collate_fn.",
             self.indices[row],
         )
+
+
+def _role(slots: list[Slot]) -> tuple[Any, ...]:
+    """A kind of leaf, and for boxes what is needed to read them. Plain, so that it can be saved."""
+    first = slots[0]
+    kind = _kind(first)[0]
+    if kind != "listed":
+        return (kind,)
+    if not isinstance(first.leaf, Boxes):
+        return ("points",)
+    fields = set.intersection(*({key for key, _ in slot.fields} for slot in slots))
+    return "boxes", first.leaf._format, first.leaf._relative, tuple(fields), first.viewed
 
 
 def _same_kind(slot: Slot, other: Slot) -> bool:

@@ -100,6 +100,7 @@ def _plan_group(
 def _move_boxes(slot: Slot, track: Track, kept_rows: dict[Slot, np.ndarray]) -> None:
     boxes = track.leaf
     assert isinstance(boxes, Boxes)
+    slot.leaf = boxes  # A translated step may have changed their format.
     corners, keep = boxes._moved(track.start, track.ops)
     if boxes._stack:
         slot.results.append(torch.from_numpy(boxes._as_given(corners, track.size)))
@@ -145,7 +146,7 @@ def _area_gains(track: Track, corners: np.ndarray) -> np.ndarray:
             a, b, d, e = geometry.linear_part(op.backward, op.size)
             forward = geometry.compose(geometry.invert(op.backward), forward)
             scale /= abs(a * e - b * d)
-    gains = np.full(len(corners), scale)
+    gains = np.full(len(corners), scale) * track.leaf._area_gains
     for row, (left, top, right, bottom) in enumerate(track.leaf._in_pixels(track.start).tolist()):
         placed = geometry.compose(forward, geometry.translation(left, top))
         whole = geometry.reach(placed, (bottom - top, right - left))

@@ -20,6 +20,9 @@ class Transform:
     one call share their draws, and whatever else is passed comes back unchanged.
     """
 
+    _on_batches = False
+    """Whether it mixes the samples of a finished batch, and so belongs in `batch_transform`."""
+
     def _extend(self, plan: Plan, draws: Draws) -> None:
         raise NotImplementedError(
             f"{type(self).__name__} records nothing. Derive a transform of your own from "
@@ -42,7 +45,7 @@ class Transform:
         return _with_results(marked.nest)
 
     def _record(self, slots: list[Slot]) -> None:
-        leaves = tuple(slot.leaf for slot in slots if slot.leaf is not None)
+        leaves = tuple(slot.leaf._copy() for slot in slots if slot.leaf is not None)
         recording, views = Recording(self, next_key(), leaves), self._view_count()
         for position, (slot, leaf) in enumerate(zip(slots, leaves, strict=True)):
             made = [leaf._with_history(History(recording, position, v)) for v in range(views or 1)]

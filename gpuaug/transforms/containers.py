@@ -7,14 +7,26 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from gpuaug.plan.draws import Draws
+from gpuaug.plan.draws import Draws, next_key
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
 
+_MIXERS_APART = (
+    "MixUp, CutMix and Mosaic need a whole batch, so they cannot be part of transform=. Pass them "
+    "as the loader's batch_transform=, alone or in a container that holds nothing else."
+)
+
 
 def as_transform(step: Any) -> Transform:
     """`step` itself, or the translation of a torchvision transform or other callable."""
+    transform = _translated(step)
+    if transform._on_batches:
+        raise TypeError(_MIXERS_APART)
+    return transform
+
+
+def _translated(step: Any) -> Transform:
     if isinstance(step, Transform):
         return step
     from gpuaug.transforms.translation import translate
@@ -25,7 +37,9 @@ def as_transform(step: Any) -> Transform:
 def _steps(transforms: Iterable[Any], owner: str, views: bool = False) -> list[Transform]:
     if not isinstance(transforms, Iterable):
         raise TypeError(f"{owner} takes a list of transforms, not {transforms!r}.")
-    steps = [as_transform(step) for step in transforms]
+    steps = [(as_transform if owner == "Views" else _translated)(step) for step in transforms]
+    if len({step._on_batches for step in steps}) > 1:
+        raise TypeError(_MIXERS_APART)
     if sum(step._view_count() is not None for step in steps) > views:
         raise ValueError(
             f"{owner} cannot hold {'a second ' * views}Views, since every sample must give the "
@@ -34,7 +48,31 @@ def _steps(transforms: Iterable[Any], owner: str, views: bool = False) -> list[T
     return steps
 
 
-class Compose(Transform):
+class BatchPlan:
+    """Stands in for a plan where a container's steps act on a finished batch."""
+
+    views = None
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+
+class _Container(Transform):
+    transforms: list[Transform]
+
+    @property
+    def _on_batches(self) -> bool:  # type: ignore[override]
+        return bool(self.transforms) and self.transforms[0]._on_batches
+
+    def __call__(self, *inputs: Any) -> Any:
+        if not self._on_batches:
+            return super().__call__(*inputs)
+        plan: Any = BatchPlan(inputs[0] if len(inputs) == 1 else inputs)
+        self._extend(plan, Draws(next_key()))
+        return plan.batch
+
+
+class Compose(_Container):
     """Apply `transforms` in order."""
 
     def __init__(self, transforms: Iterable[Any]) -> None:
@@ -52,7 +90,7 @@ class Compose(Transform):
         return next(filter(None, (step._view_count() for step in self.transforms)), None)
 
 
-class RandomApply(Transform):
+class RandomApply(_Container):
     """Apply all of `transforms` with probability `p`, and otherwise none."""
 
     def __init__(self, transforms: Iterable[Any], p: float = 0.5) -> None:
@@ -65,7 +103,7 @@ class RandomApply(Transform):
                 step._extend(plan, draws)
 
 
-class RandomChoice(Transform):
+class RandomChoice(_Container):
     """Apply one of `transforms`, chosen with the weights `p`."""
 
     def __init__(self, transforms: Iterable[Any], p: Sequence[float] | None = None) -> None:
@@ -83,7 +121,7 @@ class RandomChoice(Transform):
         self.transforms[chosen]._extend(plan, draws)
 
 
-class RandomOrder(Transform):
+class RandomOrder(_Container):
     """Apply all of `transforms`, in a random order."""
 
     def __init__(self, transforms: Iterable[Any]) -> None:

@@ -9,10 +9,13 @@ import torch
 
 from gpuaug.plan.colour import Colour
 from gpuaug.plan.draws import Draws
-from gpuaug.plan.ops import TO_UNIT_FLOAT, Cast
+from gpuaug.plan.ops import TO_UNIT_FLOAT, Cast, Op
+from gpuaug.plan.pixel_ops import Present
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
+
+_AS_TENSOR = Present("tensor")
 
 
 class Normalize(Transform):
@@ -43,7 +46,7 @@ class ToDtype(Transform):
         if isinstance(dtype, Mapping):
             named = {getattr(key, "__name__", key): entry for key, entry in dtype.items()}
             wanted = named.get("Image", named.get("Tensor", named.get("others")))
-        self._ops: tuple[Cast, ...]
+        self._ops: tuple[Op, ...]
         if wanted is None:
             self._ops = ()
         elif isinstance(wanted, torch.dtype) and wanted.is_floating_point:
@@ -69,11 +72,12 @@ class ToTensor(ToDtype):
 
     def __init__(self) -> None:
         super().__init__(torch.float32, scale=True)
+        self._ops += (_AS_TENSOR,)
 
 
 class _ChangeOfWrapper(Transform):
     def _extend(self, plan: Plan, draws: Draws) -> None:
-        pass
+        plan.ops.append(_AS_TENSOR)
 
 
 class ToImage(_ChangeOfWrapper):
