@@ -2,26 +2,141 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import torch
 
+from gpuaug._errors import BackendUnavailable, warn_once
 from gpuaug.backends.base import Backend
+from gpuaug.backends.checks.memory import verdicts_on
+from gpuaug.backends.checks.verdicts import Verdict, absence
+from gpuaug.backends.parts import gist
+
+if TYPE_CHECKING:
+    from gpuaug.backends.kornia import KorniaBackend
 
 BACKENDS = ("auto", "dali", "kornia", "cpu")
 
 
 def resolve_device(device: str | int | torch.device) -> torch.device:
-    return torch.device("cpu" if device == "auto" else device)
+    """A device that exists, with its index if it is a CUDA one."""
+    if isinstance(device, str) and device == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda", _card_of_this_rank())
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cuda":
+        return _existing_card(device)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise BackendUnavailable('device="mps" needs a Mac with Apple silicon. Use device="auto".')
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def _card_of_this_rank() -> int:
+    current = torch.cuda.current_device()
+    rank = os.environ.get("LOCAL_RANK", "")
+    if current or not rank.isdigit():
+        return current
+    own = int(rank) % torch.cuda.device_count()
+    # Card 0 is current by default too, so only tensors on it show that the user chose it.
+    chose_first = torch.cuda.memory_allocated(0) and not torch.cuda.memory_allocated(own)
+    return 0 if chose_first else own
+
+
+def _existing_card(device: torch.device) -> torch.device:
+    if not torch.cuda.is_available():
+        cause = "finds no NVIDIA card and driver" if torch.version.cuda else "is built without CUDA"
+        raise BackendUnavailable(
+            f'device="{device}" cannot be used: torch {cause}. On Colab, choose a GPU under '
+            'Runtime > Change runtime type. Or use device="auto".'
+        )
+    if device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    if device.index >= (count := torch.cuda.device_count()):
+        raise BackendUnavailable(
+            f'device="{device}" cannot be used: torch sees {count} card(s). Choose a lower index, '
+            "or check CUDA_VISIBLE_DEVICES."
+        )
+    return device
 
 
 def open_backend(name: str, device: torch.device, memory_format: torch.memory_format) -> Backend:
+    """A named backend runs or raises. Only "auto" falls back, and it says why."""
+    if name not in BACKENDS:
+        raise ValueError(f"backend is {name!r}. Choose one of {', '.join(map(repr, BACKENDS))}.")
+    if name == "cpu" or (name == "auto" and device.type == "cpu"):
+        return _cpu(device, memory_format)
+    if name == "auto":
+        return _best(device, memory_format)
     if name == "dali":
-        from gpuaug.backends.dali import DaliBackend
+        return _dali(device, memory_format, takes_pixels=True)
+    return _kornia(device, memory_format)
 
-        return DaliBackend(device, memory_format)
-    if name == "kornia":
-        from gpuaug.backends.kornia import KorniaBackend
 
-        return KorniaBackend(device, memory_format)
+def _best(device: torch.device, memory_format: torch.memory_format) -> Backend:
+    on_card = device.type == "cuda"
+    verdicts = _verdicts(("kornia", "triton", "dali") if on_card else ("kornia",), device)
+    reasons = [str(verdict) for verdict in verdicts.values() if verdict.status != "ok"]
+    backend: Backend | None = None
+    # Plain torch needs no proof: a card that admits only one process can give none.
+    if verdicts["kornia"].status == "failed":
+        backend = _cpu(device, memory_format)
+    elif on_card and verdicts["dali"].status == "ok":
+        try:
+            backend = _dali(device, memory_format, takes_pixels=False)
+        except BackendUnavailable as error:
+            reasons.append(str(error))
+    backend = backend or _kornia(device, memory_format)
+    if reasons:
+        backend.notes[:] = dict.fromkeys([*reasons, *backend.notes])
+        warn_once(
+            f'backend="auto" is using "{backend.name}" on {device}, without what did not pass '
+            f"its check. {' '.join(reasons)} Run `gpuaug check` to try again."
+        )
+    return backend
+
+
+def _verdicts(paths: Sequence[str], device: torch.device) -> dict[str, Verdict]:
+    paths = [path for path in paths if path != "triton" or not _is_off("GPUAUG_TRITON")]
+    if _is_off("GPUAUG_SELF_CHECK"):
+        return {path: absence(path) or Verdict(path, "ok", "not checked") for path in paths}
+    return verdicts_on(paths, device)
+
+
+def _is_off(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("0", "false", "no", "off")
+
+
+def _cpu(device: torch.device, memory_format: torch.memory_format) -> Backend:
     from gpuaug.backends.cpu import CpuBackend
 
     return CpuBackend(device, memory_format)
+
+
+def _kornia(device: torch.device, memory_format: torch.memory_format) -> KorniaBackend:
+    from gpuaug.backends.kornia import KorniaBackend
+
+    triton = _verdicts(["triton"], device).get("triton") if device.type == "cuda" else None
+    backend = KorniaBackend(device, memory_format, triton is not None and triton.status == "ok")
+    if triton is not None and not backend.use_triton:
+        backend.notes.append(str(triton))
+    return backend
+
+
+def _dali(device: torch.device, memory_format: torch.memory_format, takes_pixels: bool) -> Backend:
+    otherwise = 'Or use backend="auto".'
+    if device.type not in ("cuda", "cpu"):
+        raise BackendUnavailable(f'backend="dali" needs CUDA, and cannot use {device}. {otherwise}')
+    if missing := absence("dali"):
+        raise BackendUnavailable(f'backend="dali" cannot run. {missing} {otherwise}')
+    try:
+        from gpuaug.backends.dali import DaliBackend
+
+        backend = DaliBackend(device, memory_format, _kornia(device, memory_format), takes_pixels)
+        backend.try_device()
+    except (ImportError, OSError, RuntimeError) as error:
+        verdict = Verdict("dali", "failed", gist(error))
+        raise BackendUnavailable(f'backend="dali" cannot run. {verdict} {otherwise}') from error
+    return backend

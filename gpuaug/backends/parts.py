@@ -39,6 +39,7 @@ class PartedWork:
         self._pending: list[Task] = []
         self._pending_bytes = 0
         self._failed: dict[int, BadSample] = {}
+        self._error: Exception | None = None
         self._lock = threading.Lock()
         # Threads queue here while a part runs, and so decode no further ahead than one more.
         self._running = threading.Lock()
@@ -53,10 +54,15 @@ class PartedWork:
             self._pending_bytes += size
         del tasks  # Or the pixels would outlive their part while this thread waits.
         if self._pending_bytes >= self._runner.part_bytes:
-            self._run_pending(least_bytes=self._runner.part_bytes)
+            try:
+                self._run_pending(least_bytes=self._runner.part_bytes)
+            except Exception as error:  # It is the whole part's, so this row must not be blamed.
+                self._error = error
         return seconds
 
     def finish(self) -> dict[int, BadSample]:
+        if self._error is not None:
+            raise self._error
         self._run_pending(least_bytes=0)
         failed, self._failed = self._failed, {}
         return failed
@@ -79,6 +85,12 @@ class PartedWork:
 def decoded(row: int, job: Job) -> Task:
     """A task whose pixels are decoded on the host, or come from a cache."""
     return Task(row, job, *job.load())
+
+
+def gist(error: BaseException) -> str:
+    """An error on one line. Compilers and DALI put the cause last, after a long trace."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 300 else '...' + text[-300:]}"
 
 
 def _working_bytes(task: Task) -> int:

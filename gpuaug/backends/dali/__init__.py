@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, warn_once
 from gpuaug.backends.dali.feeds import feeds, reach_of
-from gpuaug.backends.dali.graph import Variant
-from gpuaug.backends.dali.pool import PipelinePool
-from gpuaug.backends.dali.scans import looks_damaged
+from gpuaug.backends.dali.graph import Variant, define
+from gpuaug.backends.dali.pool import PipelinePool, RunFailed
+from gpuaug.backends.dali.scans import needs_host
 from gpuaug.backends.dali.settings import read_settings
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.backends.kornia.warp import paint
@@ -45,10 +45,17 @@ class DaliBackend:
         self._settings = read_settings()
         self._rest = rest or KorniaBackend(device, memory_format)
         self._takes_pixels = takes_pixels
+        self._has_stood_in = False
         self._pool = PipelinePool(device, self._settings)
         self.lane, self.notes = self._rest.lane, self._rest.notes
         self.part_bytes = self._settings.part_bytes
         self.waiting_threads = self._settings.pipelines
+
+    def try_device(self) -> None:
+        """Raise now if DALI cannot decode on the card, since later it would blame the files."""
+        if self.device.type == "cuda":
+            settings = self._settings._replace(threads=1)
+            define(Variant(True, "cut", True), 1, settings, True, self.device.index).build()
 
     def begin(self, rows: int) -> PartedWork:
         if not self._pool.usable:
@@ -110,7 +117,7 @@ class DaliBackend:
         """Run tasks through DALI, and return what is left of them for the kornia backend."""
         try:
             return self._through_dali(tasks, outputs)
-        except RuntimeError:
+        except RunFailed:
             if tasks[0].pixels is not None:
                 raise
         # One bad file fails the whole run, and DALI does not always say which.
@@ -119,10 +126,12 @@ class DaliBackend:
         unfinished = list(_on_host(culprits, failures))
         try:
             return unfinished + (self._through_dali(others, outputs) if others else [])
-        except RuntimeError as error:
-            if "out of memory" in str(error).lower():
-                raise
-            self._note(f"DALI refused a batch of JPEGs that the host then decoded: {_gist(error)}")
+        except RunFailed as error:
+            note = f"The host decoded a batch of JPEGs in DALI's place. {error}"
+            if not self._has_stood_in:
+                self._has_stood_in = True
+                self.notes.append(note)
+            warn_once(note, key="DALI failed")
         return unfinished + list(_on_host(others, failures))
 
     def _through_dali(self, tasks: list[Task], outputs: Outputs) -> list[Task]:
@@ -136,7 +145,10 @@ class DaliBackend:
             paint(batch, [task.first for task in tasks], finite=True)
             outputs.adopt(tasks, batch)
             return []
-        pictures = (torch.from_dlpack(images[at]) for at in range(len(tasks)))
+        if images.is_dense_tensor():
+            pictures = torch.from_dlpack(images.as_tensor()).unbind()
+        else:
+            pictures = tuple(torch.from_dlpack(images[at]) for at in range(len(tasks)))
         return [_remainder(*pair, variant) for pair in zip(tasks, pictures, strict=True)]
 
     def _variant(self, tasks: Sequence[Task]) -> Variant:
@@ -147,10 +159,6 @@ class DaliBackend:
         channels_last = self.memory_format == torch.channels_last
         return Variant(encoded, "warp" if warps else "resize", channels_last)
 
-    def _note(self, note: str) -> None:
-        if not any(known.startswith(note[:20]) for known in self.notes):
-            self.notes.append(note)
-
 
 def _suits_nvjpeg(job: Job) -> bool:
     source = job.source
@@ -159,7 +167,7 @@ def _suits_nvjpeg(job: Job) -> bool:
         and source.header.plain_jpeg
         and source.channels == 3
         and not job.program.labels
-        and not looks_damaged(source.encoded, source.header)
+        and not needs_host(source.encoded, source.header)
     )
 
 
@@ -176,6 +184,7 @@ def _is_whole_column(tasks: Sequence[Task], rows: int, images: Any) -> bool:
             row == at and len(job.program.steps) == 1 and first.size == size
             for at, (row, job, _, first) in enumerate(tasks)
         )
+        and tasks[0].job.column is not None
         and tasks[0].job.dtype == torch.float32
         and images.is_dense_tensor()
     )
@@ -209,7 +218,3 @@ def _on_host(tasks: Sequence[Task], failures: Failures) -> Iterator[Task]:
             yield decoded(task.row, task.job)
         except BadSample as problem:
             failures[task.row] = problem
-
-
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

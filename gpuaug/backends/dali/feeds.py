@@ -19,11 +19,16 @@ _LINEAR, _CUBIC = int(types.INTERP_LINEAR), int(types.INTERP_CUBIC)
 _FILTERS = {None: _LINEAR, "bilinear": _LINEAR, "bicubic": _CUBIC}
 # DALI subtracts a mean and then divides, which is inexact where the mean dwarfs the pixels.
 _LARGEST_MEAN = 2.0**14
+# Where a filter overhangs the cut, DALI repeats the edge and Pillow leaves those taps out. That
+# changes the outermost pixels by a few levels, which in a tiny picture are most of it.
+_SMALLEST_MIDDLE = 16
 
 
 def reach_of(step: Resample) -> Reach:
     """How far DALI can take uint8 pixels through `step`, and give the CPU's picture."""
     if step.filter not in _FILTERS or step.colour is None or not _mean_and_std(step.colour):
+        return "cut"
+    if step.filter and min(step.middle) < _SMALLEST_MIDDLE:
         return "cut"
     matrix = step.matrix
     if matrix is None:

@@ -13,6 +13,7 @@ from nvidia.dali import Pipeline, backend
 
 from gpuaug.backends.dali.graph import Variant, define
 from gpuaug.backends.dali.settings import Settings
+from gpuaug.backends.parts import gist
 
 # Every pipeline of this process, lent or idle, so that a forked child can find them all.
 _alive: set[Pipeline] = set()
@@ -28,6 +29,10 @@ def _disown_inherited() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_inherited)
+
+
+class RunFailed(RuntimeError):
+    """A pipeline raised, and has been dropped."""
 
 
 class PipelinePool:
@@ -46,14 +51,14 @@ class PipelinePool:
         return not self._closed and self._process == os.getpid()
 
     def run(self, variant: Variant, inputs: dict[str, Any], capacity: int) -> Any:
-        """One batch's TensorList, complete on the device. A pipeline that fails is dropped."""
+        """One batch's TensorList, complete on the device."""
         with self._turns:
             pipeline = self._borrow(variant, capacity)
             try:
                 (images,) = pipeline.run(**inputs)
-            except BaseException:
+            except Exception as error:
                 _alive.discard(pipeline)
-                raise
+                raise RunFailed(f"DALI failed to run a batch. {gist(error)}") from error
             with self._lock:
                 self._idle.append((variant, pipeline))
         if self._closed:

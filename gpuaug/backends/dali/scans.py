@@ -17,14 +17,15 @@ _FIRST_RESTART, _RESTARTS = 0xD0, 8
 _HOLE = bytes(256)
 
 
-def looks_damaged(data: bytes, header: Header) -> bool:
+def needs_host(data: bytes, header: Header) -> bool:
+    """False only for a file with a single scan that looks sound."""
     position = 2
     while data[position : position + 1] == b"\xff" and position + 4 <= len(data):
         marker = data[position + 1]
         if marker == _END_OF_IMAGE:
             return True  # Before any scan.
         if marker == _PROGRESSIVE_FRAME:
-            return True  # Never decoded on the device anyway, and the host crops and reduces.
+            return True  # nvJPEG leaves its entropy decoding to the CPU anyway.
         position += 2 + int.from_bytes(data[position + 2 : position + 4])
         if marker == _START_OF_SCAN:
             return _scan_looks_damaged(data, position, header)

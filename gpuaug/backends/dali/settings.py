@@ -26,8 +26,7 @@ def read_settings() -> Settings:
     return Settings(
         threads=int(_number("THREADS", min(cores, _MOST_THREADS), 1, 1024)),
         pipelines=int(_number("PIPELINES", 2, 1, 16)),
-        # With few cores, all but thumbnails are better entropy-decoded on the device.
-        huffman_threshold=int(_number("HUFFMAN_THRESHOLD", 250_000 if cores <= 2 else 10**6, 0)),
+        huffman_threshold=int(_number("HUFFMAN_THRESHOLD", 10**6, 0)),
         hardware_load=_number("HARDWARE_LOAD", 0.65, 0, 1, whole=False),
         part_bytes=int(_number("PART_MB", 384, 1)) * 2**20,
         verify_jpeg=bool(_number("VERIFY_JPEG", 0, 0, 1)),

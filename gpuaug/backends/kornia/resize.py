@@ -33,8 +33,8 @@ def middles(pictures: Sequence[Tensor], steps: Sequence[Resample]) -> list[Tenso
 
 
 def _filtered(cut: Tensor, step: Resample, down: list[Tensor], across: list[Tensor]) -> Tensor:
-    rows = _weighted_rows(cut.permute(1, 0, 2), *down)
-    middle = _weighted_rows(rows.permute(2, 1, 0), *across).permute(1, 2, 0)
+    rows = _weighted_rows(cut.permute(1, 2, 0), *down)
+    middle = _weighted_rows(rows.transpose(0, 1), *across).permute(2, 1, 0)
     if step.filter == "bicubic" and step.ceiling is not None:
         middle.clamp_(0, step.ceiling)
     return middle

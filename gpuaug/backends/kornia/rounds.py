@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpuaug.backends import outputs, sampling
 from gpuaug.backends.kornia.resize import middles
-from gpuaug.backends.kornia.warp import paint, warp
+from gpuaug.backends.kornia.warp import paint, picks_pixels, warp
 from gpuaug.backends.transfer import upload
 from gpuaug.plan.colour import Colour
 from gpuaug.plan.ops import Displace
@@ -72,8 +72,8 @@ def _likeness(step: Step, pixels: Tensor) -> Hashable:
     colour = step.colour and (len(step.colour.scale), step.colour.mix is None)
     # Affine maps are kept apart from perspective ones, which are computed less exactly.
     matrices = len(step.matrix or ()), any(len(border.to_frame) == 9 for border in step.borders)
-    sampling = step.interpolation, step.edge, step.ceiling, matrices
-    return len(pixels), step.size, step.filter is None, sampling, colour
+    slot_3 = step.interpolation, picks_pixels(step), step.edge, step.ceiling, matrices
+    return len(pixels), step.size, step.filter is None, slot_3, colour
 
 
 def _run_step(group: Sequence[Underway]) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import grid_sample
 
 from gpuaug.backends import sampling
 from gpuaug.backends.transfer import upload
-from gpuaug.plan.geometry import IDENTITY, Matrix, Size, projective
+from gpuaug.plan.geometry import IDENTITY, Matrix, Size, moves_whole_pixels, projective
 from gpuaug.plan.program import FAR, HORIZON, NEAREST_BIAS, Border, Resample
 
 # Nearest sampling counts in 2**-32 of a pixel: float32 would pick other pixels of a wide image
@@ -28,7 +29,7 @@ def warp(middles: Sequence[Tensor], steps: Sequence[Resample], finite: bool) -> 
     """
     step, device = steps[0], middles[0].device
     matrices = [step.matrix or IDENTITY for step in steps]
-    if step.interpolation in ("nearest", "exact"):
+    if picks_pixels(step):
         x, y = _whole_points(matrices, step.size, device)
         return sampling.pick(middles, x, y, step.edge)
     if step.interpolation == "bilinear" and step.edge == "edge" and finite:
@@ -40,22 +41,36 @@ def warp(middles: Sequence[Tensor], steps: Sequence[Resample], finite: bool) -> 
     return samples
 
 
+def picks_pixels(step: Resample) -> bool:
+    """Whether slot 3 blends nothing, so that integer gathers can do it exactly."""
+    return _is_nearest(step) or moves_whole_pixels(step.matrix or IDENTITY)
+
+
 def paint(pixels: Tensor, steps: Sequence[Resample], finite: bool) -> None:
-    """Paint the borders on (B, C, H, W) pixels in place. All steps are "nearest", or none is."""
+    """Paint each step's borders on its row of (B, C, H, W) pixels, in place."""
     nothing = Border(IDENTITY, (-FAR, -FAR, FAR, FAR), (0.0,) * pixels.shape[1])
-    for layer in range(max(len(step.borders) for step in steps)):
-        borders = [step.borders[layer] if layer < len(step.borders) else nothing for step in steps]
-        fills = [border.fill for border in borders]
-        fill = sampling.fills_like(pixels, fills)
-        if steps[0].interpolation in ("nearest", "exact"):
-            inside = _inside(borders, steps[0].size, pixels.device)
-            torch.where(inside[:, None], pixels, fill, out=pixels)
-            continue
-        share = _share(borders, steps[0].size, pixels.device)[:, None]
-        if finite and math.isfinite(sum(map(sum, fills))):
-            torch.lerp(fill, pixels, share, out=pixels)
-        else:
-            pixels.copy_(sampling.blend(pixels, fill, share))
+    for hard in (True, False):
+        stacks = [step.borders if _is_nearest(step) == hard else () for step in steps]
+        for borders in zip_longest(*stacks, fillvalue=nothing):
+            _paint_layer(pixels, borders, hard, finite)
+
+
+def _is_nearest(step: Resample) -> bool:
+    return step.interpolation in ("nearest", "exact")
+
+
+def _paint_layer(pixels: Tensor, borders: Sequence[Border], hard: bool, finite: bool) -> None:
+    size = pixels.shape[2], pixels.shape[3]
+    fills = [border.fill for border in borders]
+    fill = sampling.fills_like(pixels, fills)
+    if hard:
+        torch.where(_inside(borders, size, pixels.device)[:, None], pixels, fill, out=pixels)
+        return
+    share = _share(borders, size, pixels.device)[:, None]
+    if finite and math.isfinite(sum(map(sum, fills))):
+        torch.lerp(fill, pixels, share, out=pixels)
+    else:
+        pixels.copy_(sampling.blend(pixels, fill, share))
 
 
 def _bilinear(middles: Sequence[Tensor], matrices: Sequence[Matrix], size: Size) -> Tensor:
