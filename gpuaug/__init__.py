@@ -4,7 +4,7 @@ The names here and in `gpuaug.transforms`, `gpuaug.skimage` and `gpuaug.datasets
 Every other module is private.
 """
 
-from gpuaug import transforms
+from gpuaug import skimage, transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
 from gpuaug.backends import render_now as _render_now
 from gpuaug.loader import DataLoader
@@ -12,6 +12,7 @@ from gpuaug.plan.draws import rng
 from gpuaug.samples import eager as _eager
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
+from gpuaug.samples.padding import pad_collate
 from gpuaug.storage import Cache
 from gpuaug.storage.limits import limits
 
@@ -31,7 +32,9 @@ __all__ = [
     "SampleError",
     "StallError",
     "limits",
+    "pad_collate",
     "rng",
+    "skimage",
     "transforms",
 ]
 

@@ -142,11 +142,8 @@ class Chain:
         )  # fmt: skip
 
     def _filter(self) -> Filter | None:
-        least = min(self.least_scale)
-        if self.warped:
-            return self.antialias if least < _MILD_SHRINK and self.edge == "edge" else None
-        if least > 1 - _TINY and self.antialias == "gaussian":
-            return "bilinear"
+        if self.warped and (min(self.least_scale) >= _MILD_SHRINK or self.edge != "edge"):
+            return None
         return self.antialias
 
     def _resize_only(self, filter_: Filter | None) -> tuple[tuple[int, int, int, int], Rect]:
@@ -205,9 +202,9 @@ def _sides_crossed(op: Warp, canvas: Size) -> Rect | None:
     """The canvas's bounds, with `FAR` for each side that `op` stays within; None if all are."""
     left, top, right, bottom = reach(op.backward, op.size, 0.5)
     height, width = canvas
-    # An enlargement samples the outer half of the edge pixels, which is not looking beyond them.
+    # As a resize does, an enlargement may sample the outer half of the edge pixels with no fill.
     slack = 0.5 - _TINY
-    if op.edge == "constant" and op.antialias != "gaussian" and op.interpolation != "exact":
+    if op.edge == "constant" and op.antialias:
         outer = reach(op.backward, op.size)
         if min(outer[0], outer[1], width - outer[2], height - outer[3]) > -_TINY:
             return None

@@ -13,7 +13,7 @@ from gpuaug.plan import colour as colours
 from gpuaug.plan.chain import Chain
 from gpuaug.plan.colour import Colour, Values
 from gpuaug.plan.geometry import Size
-from gpuaug.plan.ops import Cast, Displace, Fill, Op, PixelOp, Quantize, Warp
+from gpuaug.plan.ops import Barrier, Cast, Displace, Fill, Op, PixelOp, Quantize, Warp
 from gpuaug.plan.program import Program, Resample, Step
 
 Units = Literal["unit", "uint8", "own"]
@@ -36,12 +36,13 @@ def fuse_image(
         elif type(op) is Cast:
             fusion.cast(op)
         elif type(op) is Colour:
-            fusion.recolour(op)
-            fusion.peak = fusion.white = None
+            fusion.arithmetic(op)
         elif isinstance(op, PixelOp):
             fusion.pixel_op(op)
         elif type(op) is Displace:
             fusion.displace(op, fusion.fill(op.fill))
+        elif type(op) is Barrier:
+            fusion.end_pass()
     return fusion.finish(units)
 
 
@@ -104,12 +105,23 @@ class _ImageFusion(_Fusion):
         self.ceiling = peak
 
     def fill(self, fill: Fill) -> Values:
+        if self.peak is None and not 0 <= min(fill.image) <= max(fill.image) <= (self.white or 0):
+            self.white = None
         return colours.per_channel(fill.image, len(self.colour.scale), "fill")
 
     def recolour(self, colour: Colour) -> None:
         self.colour = colours.then(self.colour, colour)
         if self.chain.borders:
             self.chain.recolour(colour)
+
+    def arithmetic(self, op: Colour) -> None:
+        self.recolour(op)
+        self.peak = None
+        only_scales = op.offset == (0.0,) and len(op.scale) == 1 and op.scale[0] > 0
+        if self.white is not None and only_scales and (op.mix is None or _averages(op.mix)):
+            self.white *= op.scale[0]
+        else:
+            self.white = None
 
     def rescale(self, factor: float) -> None:
         if factor != 1:
@@ -150,7 +162,7 @@ class _ImageFusion(_Fusion):
         self.ceiling = self.white
 
     def finish(self, units: Units) -> Program:
-        if units == "uint8" and self.peak is None and self.white is None:
+        if units == "uint8" and self.peak is None and not 0 < (self.white or 0) < 256:
             raise Misuse(
                 "dtype=torch.uint8 cannot hold this image, whose values are floats of unknown "
                 "range. Drop Normalize or use a float dtype; for floats in [0, 1], end with "
@@ -167,6 +179,10 @@ class _ImageFusion(_Fusion):
         else:
             steps.append(step)
         return Program(tuple(steps), len(self.colour.scale), step.size, False, self.peak)
+
+
+def _averages(mix: tuple[Values, ...]) -> bool:
+    return all(min(row) >= 0 and sum(row) <= 1 + 1e-6 for row in mix)
 
 
 def _joined(first: Resample, second: Resample) -> list[Step]:

@@ -75,6 +75,24 @@ class DropOffCentreBoxes(NamedTuple):
     within: Rect
 
 
+class Barrier(NamedTuple):
+    """Ends a pass, so that the next step's filter sees the canvas exactly as it stands."""
+
+
+class Form(NamedTuple):
+    """How NumPy code sees a leaf at this point. It changes no pixel.
+
+    `axes` has a letter for each dimension: H, W, C, and 1 for an added one. A value is `gain`
+    times the stored one plus `shift`, which lets a fill be given to a mask in stored units.
+    """
+
+    axes: str
+    channels: int
+    dtype: np.dtype
+    gain: float = 1.0
+    shift: float = 0.0
+
+
 class PixelOp:
     """A step on images alone that is not linear, so that a backend runs it as a pass of its own.
 
@@ -116,7 +134,9 @@ class Quantize(PixelOp):
         return Quantize, self.gain
 
 
-Op = Warp | Displace | Colour | Cast | PixelOp | DropSmallBoxes | DropOffCentreBoxes
+Op = (
+    Warp | Displace | Colour | Cast | PixelOp | DropSmallBoxes | DropOffCentreBoxes | Barrier | Form
+)
 """A `Colour` here is arithmetic in the leaf's own units, and its result is float."""
 
 TO_UNIT_FLOAT = Cast(None, scale=True)

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from gpuaug.plan.colour import Colour
-from gpuaug.plan.ops import Cast
-from gpuaug.plan.program import Program
+from gpuaug.plan.colour import then, unchanged
+from gpuaug.plan.fuse import fuse_map
+from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.program import Resample
 from gpuaug.samples.annotations import Boxes, Keypoints
+from gpuaug.samples.forms import arranged, form_of
 from gpuaug.samples.jobs import Job, make_job
-from gpuaug.samples.leaves import Image, Mask, Masks
+from gpuaug.samples.leaves import Image, Masks
 from gpuaug.samples.tracks import Plan, Track
-
-_UNSIGNED = {1: np.bool_, 2**8 - 1: np.uint8, 2**16 - 1: np.uint16, 2**32 - 1: np.uint32}
 
 _render: Callable[[Job], torch.Tensor]
 
@@ -36,29 +36,45 @@ def compute(track: Track) -> np.ndarray:
         # No box is dropped, since the rows that would have to go with it are not known here.
         return leaf._as_given(leaf._moved(track.start, track.ops)[0], track.size)
     job = make_job(track, torch.float32, "own")
-    dtype = dtype_of(track, job.program)
-    if isinstance(leaf, Image) and dtype == np.uint8:
+    if not isinstance(leaf, Image):
+        rendered = _render(job)
+        planes = (rendered.float() if rendered.dtype == torch.bfloat16 else rendered).numpy()
+        return planes if isinstance(leaf, Masks) else planes[0]
+    form = form_of(track)
+    if form.dtype == np.uint8:
         job.dtype = torch.uint8
-    rendered = _render(job)
-    planes = (rendered.float() if rendered.dtype == torch.bfloat16 else rendered).numpy()
-    if isinstance(leaf, Masks):
-        return planes
-    if isinstance(leaf, Image) and dtype.kind != "f" and planes.dtype.kind == "f":
+    planes = _render(job).numpy()
+    if form.dtype.kind != "f" and planes.dtype.kind == "f":
         planes = np.rint(planes)
-    pixels = planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
-    return np.array(pixels, dtype=dtype if isinstance(leaf, Image) else None, order="C")
-
-
-def dtype_of(track: Track, program: Program) -> np.dtype:
-    """The type of an image's values after its operations."""
-    assert track.opened is not None
-    if not any(type(op) is Cast or type(op) is Colour for op in track.ops):
-        return track.opened.dtype
-    return np.dtype(_UNSIGNED.get(program.peak or 0, np.float32))
+    return np.array(arranged(planes, form.axes), dtype=form.dtype, order="C")
 
 
 def shape_of(track: Track) -> tuple[int, ...]:
-    channels = make_job(track, torch.float32, "own").program.channels
     if isinstance(track.leaf, Masks):
-        return (channels, *track.size)
-    return track.size if channels == 1 or isinstance(track.leaf, Mask) else (*track.size, channels)
+        assert track.opened is not None
+        return (track.opened.channels, *track.size)
+    if not isinstance(track.leaf, Image):
+        return track.size
+    form = form_of(track)
+    sides = {"H": track.size[0], "W": track.size[1], "C": form.channels, "1": 1}
+    return tuple(sides[axis] for axis in form.axes)
+
+
+def as_labels(track: Track) -> np.ndarray | None:
+    """An image's values with nearest sampling, or None if its steps leave them as stored."""
+    assert track.opened is not None
+    geometry_only = [op for op in track.ops if not isinstance(op, PixelOp)]
+    job = make_job(track._replace(ops=geometry_only), torch.float32, "own")
+    values = unchanged(track.opened.channels)
+    for step in job.program.steps:
+        if isinstance(step, Resample) and step.colour:
+            values = then(values, step.colour)
+    matrix = values.as_matrix()
+    if len(matrix) == track.opened.channels and np.allclose(matrix, np.eye(*matrix.shape)):
+        return None
+    program = fuse_map(track.ops, track.start, track.opened.channels, 0, labels=True)
+    stored = _render(Job(track.opened, program, torch.float32)).numpy().transpose(1, 2, 0)
+    labels = stored @ matrix[:, :-1].T + matrix[:, -1]
+    whole = np.rint(labels)
+    labels = np.where(np.abs(labels - whole) < 1e-4, whole, labels)
+    return labels if form_of(track).dtype.kind == "f" else labels.astype(np.int64)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -12,9 +11,10 @@ import torch
 from torch.utils._pytree import register_pytree_node
 
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.samples.recording import History, Recorder, Recording
+from gpuaug.samples.arraylike import ArrayLike
+from gpuaug.samples.recording import History, Kept, Recorder, Recording
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
-from gpuaug.storage.types import Reading, Source
+from gpuaug.storage.types import Opened, Reading, Source
 
 if TYPE_CHECKING:
     from gpuaug.samples.tracks import Track
@@ -32,7 +32,7 @@ _MASK_DTYPES = (
 
 
 class Leaf:
-    """A part of a sample that transforms act on. Leaves are never changed, only copied."""
+    """A part of a sample that transforms act on. A transform copies it, and never changes it."""
 
     _history: History | None = None
     _view = 0
@@ -42,21 +42,28 @@ class Leaf:
         # an object that they do not know without a word.
         register_pytree_node(cls, _refuse_foreign_transform, _refuse_foreign_transform)
 
-    def _with_history(self, history: History) -> Self:
+    def _copy(self) -> Self:
         leaf = object.__new__(type(self))
         leaf.__dict__.update(self.__dict__)
+        return leaf
+
+    def _with_history(self, history: History) -> Self:
+        leaf = self._copy()
         leaf._history = history
         leaf._view = history.view or self._view
         return leaf
 
     def _then(self, step: Recorder) -> Self:
         """This leaf after a step that draws no random numbers."""
-        return self._with_history(History(Recording(step, b"", (self,)), 0))
+        return self._with_history(History(Recording(step, b"", (self._copy(),)), 0))
 
     def _track(self) -> Track:
         from gpuaug.samples.tracks import Resolver
 
-        return Resolver({}).track(self)
+        return Resolver(self._files()).track(self)
+
+    def _files(self) -> dict[Hashable, Opened]:
+        return {}
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Compute this leaf now, on the CPU, in its own type and units."""
@@ -90,9 +97,13 @@ class PixelLeaf(Leaf):
         source = other._source
         if isinstance(source, InMemory):
             pixels = in_memory(source.pixels, reading).pixels
-            source = InMemory(pixels, source.name, source.header.orientation)
+            header, source = source.header, InMemory(pixels, source.name)
+            source.header = header  # Recorded steps go by the type that they first met.
         self._source, self._reading, self._orient = source, reading, other._orient
-        self._history = _rerooted(other._history, copy.copy(self))
+        self._history = _rerooted(other._history, self._copy())
+
+    def _files(self) -> dict[Hashable, Opened]:
+        return self.__dict__.setdefault("_kept_files", Kept())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,7 +130,7 @@ def _rerooted(history: History | None, root: Leaf) -> History | None:
     return history._replace(recording=Recording(recording.transform, recording.key, tuple(inputs)))
 
 
-class Image(PixelLeaf):
+class Image(ArrayLike, PixelLeaf):
     """An image to decode and augment. It is batched as (B, C, H, W) floats on the device.
 
     `source` is a path, URL, encoded bytes, Hugging Face `{bytes, path}` entry, PIL image, HW or
@@ -141,10 +152,6 @@ class Image(PixelLeaf):
             self._read(source, _IMAGE_READINGS[mode or default])
         if not orient:
             self._orient = False
-
-    def _as_map(self) -> PixelLeaf | np.ndarray:
-        """What `Mask` and `Depth` take over: a leaf whose geometry they share, or its values."""
-        return self
 
 
 class Mask(PixelLeaf):
@@ -172,7 +179,7 @@ class Mask(PixelLeaf):
         reading = _PLAIN_LABELS
         if remap is not None or threshold is not None:
             reading = Reading("labels", None if remap is None else _pairs(remap), threshold)
-        source = source._as_map() if isinstance(source, Image) else source
+        source = source._as_map(labels=True) if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):
             self._take_over(source, reading)
         else:
@@ -222,7 +229,7 @@ class Depth(PixelLeaf):
 
     def __init__(self, source: Any, *, fill: float = 0.0) -> None:
         self._fill = float(fill)
-        source = source._as_map() if isinstance(source, Image) else source
+        source = source._as_map(labels=False) if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):
             self._take_over(source, _IMAGE_READINGS["unchanged"])
         else:

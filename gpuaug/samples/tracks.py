@@ -13,7 +13,7 @@ from gpuaug.plan.draws import Draws
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import Op, Warp
 from gpuaug.samples.annotations import Annotation, Boxes
-from gpuaug.samples.leaves import Leaf, PixelLeaf
+from gpuaug.samples.leaves import Image, Leaf, PixelLeaf
 from gpuaug.samples.recording import Recording
 from gpuaug.samples.sources import InMemory
 from gpuaug.storage import open_now
@@ -121,7 +121,9 @@ class Resolver:
         opened = self._open(leaf)
         header = opened.header
         stored = header.height, header.width
-        if header.orientation == 1 or not (leaf._orient and self.upright):
+        if header.orientation == 1 or not (
+            leaf._orient and (self.upright or isinstance(leaf, Image))
+        ):
             return Track(leaf, opened, stored, [], stored)
         turn = operations.orientation(header.orientation, stored)
         return Track(leaf, opened, stored, [turn], turn.size)
