@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from tqdm import tqdm
 
 from gpuaug._errors import BadSample, StorageFailure
-from gpuaug.storage import list_files
+from gpuaug.datasets.files import as_name, image_files, join
 from gpuaug.storage.disk_cache import DiskCache
 from gpuaug.storage.settings import format_size, parse_size
 from gpuaug.storage.sources import close_idle_connections
@@ -75,7 +75,9 @@ def _clear(cache: DiskCache) -> int:
 
 
 def _warm(cache: DiskCache, roots: list[str]) -> int:
-    sources = [source for root in roots for source in _files_below(root, cache)]
+    sources = [join(root, name) for root in map(as_name, roots) for name in image_files(root)]
+    if not sources:
+        raise BadSample("no image files were found. Name the folder that holds them.")
     held = copied = failed = 0
     for read in tqdm(_read_all(cache, sources), total=len(sources), unit="file"):
         try:
@@ -94,13 +96,6 @@ def _warm(cache: DiskCache, roots: list[str]) -> int:
     if left := len(sources) - held - copied - failed:
         print(f"{left:,} did not fit. Raise --size, or free some space.", file=sys.stderr)
     return 1 if failed or left else 0
-
-
-def _files_below(root: str, cache: DiskCache) -> Iterator[str]:
-    for file in list_files(root):
-        parts = file.split("/")
-        if not any(part.startswith(".") or part in ("__MACOSX", cache.root.name) for part in parts):
-            yield f"{root.removesuffix('/')}/{file}"
 
 
 def _read_all(cache: DiskCache, sources: list[str]) -> Iterator[Future[bool]]:

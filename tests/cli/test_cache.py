@@ -66,3 +66,5 @@ def test_mistakes_are_explained(gpuaug_cache, tmp_path):
     assert gpuaug_cache("warm")[0] == gpuaug_cache("clear", tmp_path)[0] == 2
     status, said = gpuaug_cache("warm", tmp_path / "nothing")
     assert (status, "nothing: there is no such" in said) == (1, True)
+    status, said = gpuaug_cache("warm", tmp_path)
+    assert (status, "no image files" in said) == (1, True)
