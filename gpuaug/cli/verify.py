@@ -1,0 +1,123 @@
+"""Check a dataset before training: its files, sizes, mask ids and boxes.
+
+The exit status is 0 if all is well, 1 if there are problems, and 2 if PATH is no dataset.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from gpuaug._errors import BadSample
+from gpuaug._machine import usable_cores
+from gpuaug.datasets import files, layouts
+from gpuaug.datasets.base import FileDataset
+from gpuaug.datasets.findings import Finding, collecting, reading
+from gpuaug.datasets.inspection import Inspected, MaskIds, inspect
+from gpuaug.datasets.list_labels import KINDS
+from gpuaug.storage.failures import redact
+
+_MOST_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", help="a folder, archive, URL, list file, COCO file or YOLO YAML file")
+    add("second", nargs="?", help="the masks, annotation file or list's root, if they lie apart")
+    add("--layout", choices=layouts.LAYOUTS, help="what PATH holds (default: detected)")
+    add("--classes", type=_positive, metavar="N", help="mask ids must be from 0 to N - 1")
+    add("--ignore", type=int, action="append", metavar="ID", help="also allowed (default: 255)")
+    add("--labels", choices=KINDS, help="what a list's labels are (default: detected)")
+    add("--no-orient", action="store_true", help="labels are in the stored frame, not the EXIF one")
+    add("--threads", type=_positive, metavar="N", help="files to read and decode at once")
+    add("--json", action="store_true", help="print the report as JSON, with every problem")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        report = _verify(arguments)
+    except BadSample as error:
+        print(_printable(f"gpuaug verify: {error}"), file=sys.stderr)
+        return 2
+    lines = [json.dumps(report, indent=2)] if arguments.json else map(_printable, _lines(report))
+    print(*lines, sep="\n")
+    return 0 if report["ok"] else 1
+
+
+def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
+    path = files.dataset_root(arguments.path)
+    second = arguments.second and files.as_name(arguments.second)
+    layout = arguments.layout or layouts.detect(path, second)
+    options: dict[str, Any] = {"orient": not arguments.no_orient}
+    if layout == "list":
+        options["labels"] = arguments.labels
+    datasets = []
+    with collecting() as findings:
+        for build in layouts.parts(layout, path, second, **options):
+            with reading(path):
+                datasets.append(build())
+    ids = MaskIds()
+    # More threads than cores, since some wait for storage.
+    for inspected in _inspect_all(datasets, arguments.threads or min(4 * usable_cores(), 32)):
+        findings += inspected.findings
+        if inspected.mask is not None:
+            ids.add(inspected.mask, inspected.ids)
+    findings += ids.unexpected(arguments.classes, arguments.ignore or [255])
+    return {
+        "path": redact(path),
+        "layout": layout,
+        "samples": sum(len(dataset.images) for dataset in datasets),
+        "mask_ids": {str(value): count for value, count in sorted(ids.counts.items())},
+        "problems": [finding._asdict() for finding in dict.fromkeys(findings)],
+        "ok": not findings,
+    }
+
+
+def _inspect_all(datasets: list[FileDataset], threads: int) -> Iterator[Inspected]:
+    from tqdm import tqdm
+
+    jobs = ((dataset, index) for dataset in datasets for index in range(len(dataset.images)))
+    total = sum(len(dataset.images) for dataset in datasets)
+    pending: deque[Future[Inspected]] = deque()
+    with ThreadPoolExecutor(threads, "gpuaug-verify") as pool:
+        for job in tqdm(jobs, "Verifying", total, leave=False, unit="image"):
+            pending.append(pool.submit(inspect, *job))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['path']}: {report['layout']} layout, {report['samples']:,} sample(s)"
+    if ids := list(report["mask_ids"]):
+        yield f"Mask ids: {', '.join(ids[:60])}{' and more' * (len(ids) > 60)}"
+    if ids == ["0", "255"]:
+        yield "If 255 is the foreground, pass threshold=127 to read these masks as 0 and 1."
+    problems = [Finding(**problem) for problem in report["problems"]]
+    for kind, count in Counter(problem.kind for problem in problems).items():
+        yield ""
+        yield f"{kind} ({count:,})"
+        of_kind = [problem for problem in problems if problem.kind == kind]
+        yield from (f"  {problem.file}: {problem.message}" for problem in of_kind[:_MOST_SHOWN])
+        if count > _MOST_SHOWN:
+            yield f"  and {count - _MOST_SHOWN:,} more, which --json lists"
+    yield ""
+    yield f"{len(problems):,} problem(s) found." if problems else "No problems found."
+
+
+def _printable(text: str) -> str:
+    """Text that cannot command a terminal, and that its encoding can show."""
+    escaped = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)

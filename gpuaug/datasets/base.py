@@ -1,0 +1,91 @@
+"""What all the datasets share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypedDict
+
+from torch.utils.data import Dataset
+
+from gpuaug.datasets.packed import position_in
+from gpuaug.samples.leaves import Image
+from gpuaug.storage.failures import redact
+
+Transform = Callable[..., Any]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every dataset takes. `mode` and `orient` are those of `gpuaug.Image`."""
+
+    transform: Transform | None
+    target_transform: Transform | None
+    transforms: Transform | None
+    mode: str | None
+    orient: bool
+
+
+class FileDataset(Dataset[Any]):
+    """Samples of an image file and a target. `classes[label]` is the name of a label."""
+
+    images: Sequence[str]
+    _target_follows_image = True
+
+    def __init__(
+        self,
+        root: str,
+        *,
+        transform: Transform | None = None,
+        target_transform: Transform | None = None,
+        transforms: Transform | None = None,
+        mode: str | None = None,
+        orient: bool = True,
+    ) -> None:
+        Image(root, mode=mode)  # A wrong mode fails here rather than at the first batch.
+        self.root, self._mode, self._orient = root, mode, orient
+        self.transform, self.target_transform = transform, target_transform
+        self.transforms = transforms
+        self._name_classes(())
+
+    def _name_classes(self, names: Iterable[str]) -> None:
+        self.classes = list(names)
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+
+    def _image(self, path: str) -> Any:
+        return Image(path, mode=self._mode, orient=self._orient)
+
+    def _sample(self, index: int) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Any:
+        image, target = self._sample(position_in(self, index))
+        if self.transform is not None:
+            # On the image alone, a flip would leave masks and boxes behind without a word.
+            if self._target_follows_image:
+                image, target = _on_both(self.transform, image, target)
+            else:
+                image = self.transform(image)
+        if self.target_transform is not None:
+            target = self.target_transform(target)
+        if self.transforms is not None:
+            return self.transforms(image, target)
+        return image if target is None else (image, target)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({redact(self.root)!r}, {len(self):,} samples)"
+
+
+def _on_both(transform: Transform, image: Any, target: Any) -> tuple[Any, Any]:
+    result = transform(image, target)
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("This dataset's transform must take and return (image, target).")
+    return result[0], result[1]
+
+
+def class_numbers(classes: Sequence[str]) -> dict[str, int]:
+    numbers = {name: label for label, name in enumerate(classes)}
+    if isinstance(classes, str) or len(numbers) < len(classes):
+        raise ValueError(f"classes must be a list of distinct names, not {classes!r}.")
+    return numbers

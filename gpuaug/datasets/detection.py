@@ -1,0 +1,96 @@
+"""What the detection datasets share: one table of objects, and one form of target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuaug._errors import BadSample
+from gpuaug.datasets.base import FileDataset
+from gpuaug.datasets.deferred import pixel_boxes
+from gpuaug.plan.geometry import Size
+from gpuaug.storage.failures import redact
+
+BACKGROUND = "__background__"
+MOST_CLASSES = 2**20
+_UNUSED = "N/A"
+
+
+class Objects(NamedTuple):
+    """Every object of a dataset. Those of image i are the rows from `starts[i]` to the next."""
+
+    starts: np.ndarray
+    corners: np.ndarray
+    """(N, 4) xyxy, in pixels or, if `relative`, in fractions of the image."""
+    columns: dict[str, np.ndarray]
+    """The other entries of a target that have a row for each box."""
+    sizes: np.ndarray | None = None
+    """The (height, width) that the annotations state for each image, or zeros."""
+    relative: bool = False
+
+    def rows(self, index: int) -> slice:
+        return slice(self.starts.item(index), self.starts.item(index + 1))
+
+    def size(self, index: int) -> Size | None:
+        height, width = (0, 0) if self.sizes is None else self.sizes[index].tolist()
+        return (height, width) if height and width else None
+
+
+def starts_of(counts: Any) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+class DetectionDataset(FileDataset):
+    """Samples are `(image, target)`, with torchvision's keys and xyxy boxes in pixels."""
+
+    _objects: Objects
+    _check_size = True
+
+    def _annotation_file(self, index: int) -> str:
+        raise NotImplementedError
+
+    def _image_id(self, index: int) -> Any:
+        return index
+
+    def _leaves(self, index: int, rows: slice) -> dict[str, Any]:
+        """Further entries with a row for each box."""
+        return {}
+
+    def _sample(self, index: int) -> tuple[Any, Any]:
+        objects, path = self._objects, self.images[index]
+        rows = objects.rows(index)
+        fields = {
+            key: torch.from_numpy(column[rows].copy()) for key, column in objects.columns.items()
+        }
+        try:
+            fields |= self._leaves(index, rows)
+            canvas = objects.size(index) if self._check_size else None
+            corners = objects.corners[rows]
+            boxes = pixel_boxes(corners, tuple(fields), relative=objects.relative, canvas=canvas)
+        except BadSample as error:
+            problem = error.problem.partition(". Check Boxes")[0].removesuffix(".")
+            source = redact(self._annotation_file(index))
+            raise BadSample(f"in {source}, {problem}. Mend that entry.", redact(path)) from None
+        return self._image(path), {"boxes": boxes, **fields, "image_id": self._image_id(index)}
+
+    def _number_classes(
+        self, names: Mapping[int, str], ids: Sequence[int] | np.ndarray, first_label: int | None
+    ) -> np.ndarray:
+        """Set `classes` from the names of the file's ids, and return the labels for `ids`."""
+        if first_label not in (None, 0, 1):
+            raise ValueError(f"first_label must be 0, 1 or None, not {first_label!r}.")
+        known, labels = sorted(names), np.array(ids, np.int64)
+        if first_label is not None:
+            labels = np.searchsorted(known, labels) + int(first_label)
+            names = {label: names[old] for label, old in enumerate(known, first_label)}
+        if (highest := max(names, default=0)) > MOST_CLASSES:
+            raise BadSample(f"class ids reach {highest:,}. Pass first_label=1 to renumber them.")
+        self._name_classes(
+            names.get(label, _UNUSED if label else BACKGROUND) for label in range(highest + 1)
+        )
+        if _UNUSED not in names.values():
+            self.class_to_idx.pop(_UNUSED, None)
+        return labels

@@ -1,0 +1,74 @@
+"""Faults met while a dataset is built. They raise or warn, unless `gpuaug verify` collects them."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from gpuaug._errors import BadSample, GpuaugWarning, StorageFailure
+from gpuaug.storage.failures import redact
+
+
+class Finding(NamedTuple):
+    kind: str
+    file: str
+    message: str
+
+
+_collected: ContextVar[list[Finding] | None] = ContextVar("findings", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Finding]]:
+    findings: list[Finding] = []
+    token = _collected.set(findings)
+    try:
+        yield findings
+    finally:
+        _collected.reset(token)
+
+
+def fault(problem: str, source: str, line: int | None = None) -> BadSample:
+    """The error for a file or folder that cannot be used as it is."""
+    return BadSample(f"line {line}: {problem}" if line else problem, redact(source))
+
+
+def shown(value: object) -> str:
+    """A value from a file, quoted and short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+@contextlib.contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Name `source` in errors. While collecting, note the error and go on after the block."""
+    try:
+        yield
+    except BadSample as error:
+        error.source = error.source or redact(source)
+        findings = _collected.get()
+        if findings is None or isinstance(error, StorageFailure):
+            raise
+        findings.append(Finding("annotation", error.source, error.problem))
+
+
+def report(kind: str, files: Sequence[str], problem: str, *, fatal: bool = False) -> None:
+    """Say that each of `files`, if there are any, has `problem`."""
+    findings = _collected.get()
+    if findings is not None:
+        findings += [Finding(kind, redact(file), problem) for file in files]
+    elif files:
+        others = f" The same goes for {len(files) - 1:,} more." if len(files) > 1 else ""
+        error = fault(problem + others, files[0])
+        if fatal:
+            raise error
+        warnings.warn(str(error), GpuaugWarning, stacklevel=3)
+
+
+def advise(problem: str, source: str) -> None:
+    """Warn about a call that is probably not what was meant, though the files are sound."""
+    if _collected.get() is None:
+        warnings.warn(str(fault(problem, source)), GpuaugWarning, stacklevel=3)

@@ -1,0 +1,136 @@
+"""Tells which kind of dataset a path holds, and opens every part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from gpuaug.datasets import coco, files, pairing, segmentation, yolo_config
+from gpuaug.datasets.base import FileDataset
+from gpuaug.datasets.cityscapes import Cityscapes
+from gpuaug.datasets.findings import fault
+from gpuaug.datasets.image_folder import ImageFolder
+from gpuaug.datasets.image_list import ImageList
+from gpuaug.datasets.packed import Paths
+from gpuaug.datasets.voc import Voc
+from gpuaug.datasets.yolo import NOT_LABELS, Yolo
+from gpuaug.storage import exists, read_bytes
+
+LAYOUTS = ("images", "classes", "list", "segmentation", "cityscapes", "coco", "voc", "yolo")
+
+_MASK_FOLDERS = {name.lower() for name in segmentation.MASK_FOLDERS}
+_IMAGE_FOLDERS = {name.lower() for name in segmentation.IMAGE_FOLDERS}
+_LIST_EXTENSIONS = (".txt", ".csv", ".tsv", ".lst", ".list")
+
+
+class PlainImages(FileDataset):
+    """Every image below a folder, or one image."""
+
+    def __init__(self, root: str, orient: bool = True) -> None:
+        super().__init__(root, orient=orient)
+        below = (f"{root}/{name}" for name in files.image_files(root))
+        self.images = Paths([root] if files.is_image_name(root) else below)
+        if not self.images:
+            raise fault("there are no images here. Give a dataset's folder or its list.", root)
+
+
+def detect(path: str, labels: str | None = None) -> str:
+    """One of `LAYOUTS`. `labels` is a second path: masks, an annotation file or a list."""
+    for name in filter(None, (path, labels)):
+        if not exists(name):
+            raise fault("there is no such file or folder. Check the path.", name)
+        if layout := _layout_of_file(name):
+            return layout
+    if labels is not None:
+        return "segmentation"
+    return _layout_of_folder(path, list(files.visible_files(path)))
+
+
+def _layout_of_file(name: str) -> str | None:
+    if files.has_extension(name, ".json"):
+        return "coco"
+    if files.has_extension(name, ".yaml", ".yml"):
+        return "yolo"
+    if files.has_extension(name, *_LIST_EXTENSIONS):
+        return "list"
+    return "images" if files.is_image_name(name) else None
+
+
+def _layout_of_folder(root: str, names: list[str]) -> str:
+    images = list(filter(files.is_image_name, names))
+    stems = set(map(_stem, images))
+    partners = [name for name in names if _stem(name) in stems and not NOT_LABELS.search(name)]
+    if any(name.endswith("_leftImg8bit.png") for name in images) and any("gt" in n for n in images):
+        return "cityscapes"
+    if any(files.has_extension(name, ".xml") for name in partners):
+        return "voc"
+    if any(files.has_extension(name, ".txt") for name in partners):
+        return "yolo"
+    if _holds_coco_file(root, names):
+        return "coco"
+    folders = {part.lower() for name in images for part in name.split("/")[:-1][:2]}
+    if (folders & _IMAGE_FOLDERS and folders & _MASK_FOLDERS) or _has_masks_beside(images):
+        return "segmentation"
+    tops = {name.partition("/")[0] if "/" in name else "" for name in images}
+    return "classes" if len(tops) > 1 and not tops & {"", *files.SPLITS} else "images"
+
+
+def _stem(name: str) -> str:
+    return files.without_extension(name.rpartition("/")[2])
+
+
+def _holds_coco_file(root: str, names: list[str]) -> bool:
+    documents = (name for name in names if files.has_extension(name, ".json"))
+    return any(
+        "instances" in name or b'"category_id"' in read_bytes(f"{root}/{name}").replace(b"\0", b"")
+        for name in islice(documents, 4)
+    )
+
+
+def _has_masks_beside(images: list[str]) -> bool:
+    masks = sum(map(pairing.is_mask_name, images))
+    names = set(map(pairing.loose_name, images))
+    paired = sum(pairing.without_mask_word(n) in names for n in images if pairing.is_mask_name(n))
+    return 2 * paired > masks > len(images) / 4
+
+
+def parts(
+    layout: str, path: str, labels: str | None, **options: Any
+) -> Iterator[Callable[[], FileDataset]]:
+    """What builds each split, so that a fault in one does not hide the others."""
+    if layout == "images":
+        yield partial(PlainImages, path, **options)
+    elif layout == "classes":
+        yield partial(ImageFolder, path, **options)
+    elif layout == "list":
+        is_swapped = labels is not None and _layout_of_file(labels) == "list"
+        source, root = (labels, path) if labels and is_swapped else (path, labels)
+        yield partial(ImageList, source, root, **options)
+    elif layout == "coco":
+        is_root = labels is None and _layout_of_file(path) is None
+        for file in (coco.annotation_files(path) if is_root else None) or [labels]:
+            yield partial(coco.Coco, path, file, **options)
+    elif layout == "yolo":
+        config = labels if labels and _layout_of_file(path) is None else path
+        for split in list(yolo_config.find_config(config).splits) or [None]:
+            yield partial(Yolo, config, split, **options)
+    elif layout == "cityscapes":
+        for split in _split_folders(path, "leftImg8bit/") or ["train"]:
+            yield partial(Cityscapes, path, split, **options)
+    elif layout == "voc":
+        for root in [f"{path}/{split}" for split in _split_folders(path)] or [path]:
+            yield partial(Voc, root, **options)
+    else:
+        roots = [] if labels else [f"{path}/{split}" for split in _split_folders(path)]
+        for root in roots or [path]:
+            yield partial(segmentation.SegmentationFolder, root, labels, **options)
+
+
+def _split_folders(root: str, within: str = "") -> list[str]:
+    names = (*files.SPLITS, "train_extra")
+    if not within:
+        return [name for name in names if exists(f"{root}/{name}")]
+    paths = [f"/{name}" for name in files.image_files(root)]
+    return [name for name in names if any(f"/{within}{name}/" in path for path in paths)]

@@ -1,0 +1,158 @@
+"""Images and masks in two folders."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Unpack
+
+import torch
+
+from gpuaug.datasets import files, pairing, splits
+from gpuaug.datasets.base import FileDataset, Options
+from gpuaug.datasets.deferred import mask_like
+from gpuaug.datasets.findings import advise, fault, report
+from gpuaug.datasets.packed import Pairs, Paths
+from gpuaug.samples.leaves import Mask
+
+IMAGE_FOLDERS = ("images", "JPEGImages", "imgs", "image", "img", "img_dir")
+MASK_FOLDERS = (
+    "masks", "SegmentationClass", "mask", "labels", "label", "annotations", "ann_dir", "gt",
+    "segmentations",
+)  # fmt: skip
+_VOC_VOID = 255
+
+
+class SegmentationFolder(FileDataset):
+    """Images and masks paired by name, as `(image, mask)`.
+
+    Give the two folders, or one root that holds `images/` and `masks/` or the like. `1.jpg` pairs
+    with `1.png`, `1_mask.png` and other usual forms, or with `1{mask_suffix}.png`. An image with
+    no mask is an error unless `skip_unpaired`. `fill`, `remap`, `threshold`, `dtype` and
+    `channel_dim` are those of `gpuaug.Mask`; `fill` is 0, or 255 in Pascal VOC's layout.
+    """
+
+    def __init__(
+        self,
+        images: files.PathLike,
+        masks: files.PathLike | None = None,
+        *,
+        split: str | None = None,
+        mask_suffix: str | None = None,
+        skip_unpaired: bool = False,
+        fill: float | None = None,
+        remap: Mapping[Any, int] | None = None,
+        threshold: float | None = None,
+        dtype: torch.dtype = torch.int64,
+        channel_dim: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(files.dataset_root(images), **options)
+        folders = _folders(self.root, None if masks is None else files.dataset_root(masks), split)
+        # Pascal VOC keeps the images of all its tasks in one folder.
+        is_voc = (
+            folders.masks.endswith("/SegmentationClass") or folders.masks == "SegmentationClass"
+        )
+        if fill is None:
+            fill = _VOC_VOID if is_voc and dtype != torch.bool and not (remap or threshold) else 0
+        self._template = Mask(
+            "", fill=fill, remap=remap, threshold=threshold, dtype=dtype, channel_dim=channel_dim
+        )
+        skip_unpaired = skip_unpaired or (is_voc and folders.split_file is None)
+        self.images, self.masks = _paired(folders, mask_suffix, skip_unpaired)
+        self.samples = Pairs(self.images, self.masks)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def _sample(self, index: int) -> tuple[Any, Any]:
+        image, mask = self.samples[index]
+        return self._image(image), mask_like(self._template, mask)
+
+
+class _Folders(NamedTuple):
+    images: str
+    masks: str
+    split_file: str | None = None
+
+
+def _folders(root: str, masks: str | None, split: str | None) -> _Folders:
+    whole = _inside(root) if masks is None else _Folders(root, masks)
+    if split is None:
+        return whole
+    for name in files.split_names(split):
+        images, labels = (files.first_existing(folder, [name]) for folder in whole[:2])
+        if images and labels:
+            return _Folders(images, labels) if images != labels else _inside(images)
+    source = splits.split_file(root if masks is None else files.parent(root), split, "Segmentation")
+    if source is None:
+        raise fault(f"there is no folder or list for the split {split!r}. Check its name.", root)
+    return whole._replace(split_file=source)
+
+
+def _inside(root: str) -> _Folders:
+    images, masks = (
+        files.first_existing(root, [*names, *map(str.capitalize, names)])
+        for names in (IMAGE_FOLDERS, MASK_FOLDERS)
+    )
+    return _Folders(images, masks) if images and masks else _Folders(root, root)
+
+
+def _names(folders: _Folders, suffix: str | None) -> tuple[list[str], list[str]]:
+    images = list(files.image_files(folders.images))
+    if folders.images != folders.masks:
+        masks = list(files.image_files(folders.masks))
+        return images, [name for name in masks if not suffix or _has_suffix(name, suffix)]
+    masks = [n for n in images if (_has_suffix(n, suffix) if suffix else pairing.is_mask_name(n))]
+    if not masks:
+        raise fault(
+            "found no images/ and masks/ folders here, and no files such as 1_mask.png. Give both "
+            "folders, as in SegmentationFolder(images, masks), or pass split= or mask_suffix=.",
+            folders.images,
+        )
+    taken = set(masks)
+    return [name for name in images if name not in taken], masks
+
+
+def _has_suffix(name: str, suffix: str) -> bool:
+    return name.endswith(suffix) or files.without_extension(name).endswith(suffix)
+
+
+def _paired(folders: _Folders, suffix: str | None, skip_unpaired: bool) -> tuple[Paths, Paths]:
+    images, masks = _names(folders, suffix)
+    rules = pairing.MASK_NAME if not suffix else _suffix_rules(suffix)
+    partners, lone_images, lone_masks = pairing.pair(images, masks, rules, folders.masks)
+    if not partners:
+        raise fault(
+            f"none of the {len(images)} image(s), such as {images[:2]}, has the name of one of the "
+            f"{len(masks)} mask(s), such as {masks[:2]}. Check both folders, or pass mask_suffix=.",
+            folders.images,
+        )
+    if folders.split_file:
+        images = splits.listed(folders.split_file, images)
+        lone_images = [name for name in images if name not in partners]
+    report(
+        "unpaired",
+        [] if skip_unpaired else [f"{folders.images}/{name}" for name in lone_images],
+        "this image has no mask. Add one, or pass skip_unpaired=True to leave it out.",
+        fatal=True,
+    )
+    lone_paths = [f"{folders.masks}/{name}" for name in lone_masks]
+    report("unpaired", lone_paths, "this mask has no image, so it is left out.")
+    images = [name for name in images if name in partners]
+    tops = sorted({name.partition("/")[0] for name in images}.intersection(files.SPLITS))
+    if len(tops) > 1:
+        advise(f"this dataset mixes the splits {tops}. Pass split= to take one.", folders.images)
+    return (
+        Paths(f"{folders.images}/{name}" for name in images),
+        Paths(f"{folders.masks}/{partners[name]}" for name in images),
+    )
+
+
+def _suffix_rules(suffix: str) -> list[tuple[pairing.Key, pairing.Key]]:
+    def stem(name: str) -> str:
+        return (name if name.endswith(suffix) else files.without_extension(name))[: -len(suffix)]
+
+    return [
+        (files.without_extension, stem),
+        (pairing.without_image_word, lambda name: pairing.loose_name(f"{stem(name)}.png")),
+    ]

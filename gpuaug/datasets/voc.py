@@ -1,0 +1,202 @@
+"""Objects in Pascal VOC's XML format."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+
+import numpy as np
+
+from gpuaug._errors import BadSample
+from gpuaug.datasets import files, pairing, splits
+from gpuaug.datasets.base import Options, class_numbers
+from gpuaug.datasets.detection import BACKGROUND, DetectionDataset, Objects, starts_of
+from gpuaug.datasets.documents import number, parse_xml, whole_number
+from gpuaug.datasets.findings import fault, reading, report, shown
+from gpuaug.datasets.packed import Paths
+from gpuaug.datasets.segmentation import IMAGE_FOLDERS, SegmentationFolder
+
+if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
+
+_XML_FOLDERS = ("Annotations", "annotations", "xmls", "xml", "labels")
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+class _Object(NamedTuple):
+    name: str
+    corners: list[float]
+    is_difficult: bool
+
+
+class Voc(DetectionDataset):
+    """`root/JPEGImages` and `root/Annotations`, or images beside their XML, as `(image, target)`.
+
+    A target has "boxes" (xyxy pixels), "labels", "area", "iscrowd", "difficult" and "image_id".
+    `split` names a list in `ImageSets/Main`, or a folder. Labels count up from `first_label`
+    through the sorted names, or through `classes`. With `one_based`, the files count pixels from
+    1, as the format says. With `check_size`, an image whose size is not the one that its file
+    states is an error. A root that has masks and no XML gives a `SegmentationFolder`.
+    """
+
+    def __new__(cls, root: files.PathLike | None = None, split: Any = None, **options: Any) -> Any:
+        if cls is Voc and root is not None:
+            root = _year_folder(files.dataset_root(root), options.get("year"))
+            found = files.first_existing(root, [*_XML_FOLDERS, "SegmentationClass"])
+            if found == f"{root}/SegmentationClass":
+                options.pop("year", None)
+                return SegmentationFolder(root, split=options.pop("image_set", split), **options)
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        root: files.PathLike,
+        split: str | None = None,
+        *,
+        year: str | int | None = None,
+        image_set: str | None = None,
+        classes: Sequence[str] | None = None,
+        first_label: int = 1,
+        one_based: bool = True,
+        check_size: bool = True,
+        skip_unpaired: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(_year_folder(files.dataset_root(root), year), **options)
+        self._check_size = check_size
+        self.images, self.annotations, others = _paired(
+            self.root, split or image_set, skip_unpaired
+        )
+        objects, names = _read(self.annotations, one_based)
+        if classes is None:
+            # The other splits count too, so that every split numbers the classes alike.
+            classes = sorted({*names, *_read(others, one_based)[1]})
+        numbers = class_numbers(classes)
+        for name, source in names.items():
+            if name not in numbers:
+                raise fault(f"classes does not list {shown(name)}. Add it, or mend it.", source)
+        ids = np.array([numbers[name] for name in names], np.int64)[objects.columns["labels"]]
+        has_background = list(classes[:1]) in ([BACKGROUND], ["background"])
+        objects.columns["labels"] = self._number_classes(
+            dict(enumerate(classes)), ids, 0 if has_background else first_label
+        )
+        self._objects = objects
+
+    def _annotation_file(self, index: int) -> str:
+        return self.annotations[index]
+
+
+def _year_folder(root: str, year: str | int | None) -> str:
+    years = [year] if year else range(2012, 2006, -1)
+    names = [f"{kit}VOC{number}" for number in years for kit in ("", "VOCdevkit/")]
+    if files.first_existing(root, ["JPEGImages"]):
+        return root
+    found = [folder for name in names if (folder := files.first_existing(root, [name]))]
+    if len(found) > 1 or (year and not found):
+        raise fault(f"found {found or 'no such year'}. Give one year's folder, or year=.", root)
+    return found[0] if found else root
+
+
+def _paired(root: str, split: str | None, skip_unpaired: bool) -> tuple[Paths, Paths, list[str]]:
+    """The split's images and their XML files, and the XML files of the other splits."""
+    image_folder = files.first_existing(root, IMAGE_FOLDERS) or root
+    xml_folder = files.first_existing(root, _XML_FOLDERS) or root
+    images = list(files.image_files(image_folder))
+    xmls = [name for name in files.visible_files(xml_folder) if files.has_extension(name, ".xml")]
+    partners, _, lone_xmls = pairing.pair(images, xmls, pairing.SAME_NAME, xml_folder)
+    if not partners:
+        raise fault(
+            f"found {len(images)} image(s) and {len(xmls)} XML file(s), but no two of one name. "
+            "Give the folder that holds JPEGImages and Annotations.",
+            root,
+        )
+    images = images if split is None else _in_split(root, split, images)
+    report(
+        "unpaired",
+        [f"{image_folder}/{name}" for name in images if not (skip_unpaired or name in partners)],
+        "this image has no XML file. Add one, or pass skip_unpaired=True to leave it out.",
+        fatal=True,
+    )
+    lone_paths = [f"{xml_folder}/{name}" for name in lone_xmls]
+    report("unpaired", lone_paths, "this XML file has no image, so it is left out.")
+    images = [name for name in images if name in partners]
+    others = sorted(partners.keys() - images)
+    return (
+        Paths(f"{image_folder}/{name}" for name in images),
+        Paths(f"{xml_folder}/{partners[name]}" for name in images),
+        [f"{xml_folder}/{partners[name]}" for name in others],
+    )
+
+
+def _in_split(root: str, split: str, images: list[str]) -> list[str]:
+    if source := splits.split_file(root, split, "Main"):
+        return splits.listed(source, images)
+    for folder in files.split_names(split):
+        if chosen := [name for name in images if name.startswith(f"{folder}/")]:
+            return chosen
+    raise fault(
+        f"there is no ImageSets/Main/{split}.txt and no folder {split!r}. Check the name, or "
+        "leave split out to take every image.",
+        root,
+    )
+
+
+def _read(sources: Sequence[str], one_based: bool) -> tuple[Objects, dict[str, str]]:
+    """The objects, labelled by position among the names; and a file in which each name occurs."""
+    counts, sizes, labels, flags = (array("q") for _ in range(4))
+    values = array("d")
+    numbers: dict[str, int] = {}
+    names: dict[str, str] = {}
+    for source, data in zip(sources, files.read_ahead(sources), strict=True):
+        size: list[int] = [0, 0]
+        found: list[_Object] = []
+        with reading(source):
+            size, found = parse_annotation(data.result())
+        counts.append(len(found))
+        sizes.extend(size)
+        for name, corners, is_difficult in found:
+            names.setdefault(name, source)
+            labels.append(numbers.setdefault(name, len(numbers)))
+            values.extend(corners)
+            flags.append(is_difficult)
+    boxes = np.array(values).reshape(-1, 4)
+    if one_based:
+        # Tools that count from 0 write 0 at the edge. An inverted box must stay inverted.
+        boxes[:, :2] -= (boxes[:, :2] >= 1) & (boxes[:, :2] <= boxes[:, 2:])
+    columns = {
+        "labels": np.array(labels),
+        "area": (boxes[:, 2:] - boxes[:, :2]).prod(1).astype(np.float32),
+        "iscrowd": np.zeros(len(boxes), np.int64),
+        "difficult": np.array(flags),
+    }
+    return Objects(starts_of(counts), boxes, columns, np.array(sizes).reshape(-1, 2)), names
+
+
+def parse_annotation(data: bytes) -> tuple[list[int], list[_Object]]:
+    """The stated (height, width), which may be zeros, and the objects."""
+    root = parse_xml(data)
+    if root.tag != "annotation":
+        raise BadSample(f"the top element is {shown(root.tag)}, not 'annotation'. Export as VOC.")
+    size = [
+        whole_number(_text(root, f"size/{side}") or 0, f"<{side}>") for side in ("height", "width")
+    ]
+    elements = enumerate(root.iter("object"), 1)
+    return size, [_object(element, f"object {position}") for position, element in elements]
+
+
+def _object(element: Element, what: str) -> _Object:
+    # Direct children only: a person's <part> elements have names and boxes of their own.
+    name = _text(element, "name")
+    if not name:
+        raise BadSample(f"{what} has no <name>. Add its class.")
+    if len(element.findall("bndbox")) != 1:
+        raise BadSample(f"{what} must have one <bndbox>. Mend it.")
+    corners = [number(_text(element, f"bndbox/{tag}"), f"<{tag}> of {what}") for tag in _CORNERS]
+    if max(map(abs, corners)) > 2**31:
+        raise BadSample(f"the box of {what}, {corners}, is far off any image. Mend it.")
+    return _Object(name, corners, (_text(element, "difficult") or "").lower() in ("1", "true"))
+
+
+def _text(element: Element, path: str) -> str | None:
+    return " ".join((element.findtext(path) or "").split()) or None
