@@ -1,0 +1,192 @@
+"""Keeps a pass's batches moving ahead of need, and waits for the next one."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from gpuaug._errors import StallError
+from gpuaug.loader.batch import Batch, Bell
+from gpuaug.loader.crew import Crew
+from gpuaug.loader.feeds import Feed
+from gpuaug.loader.fetching import Fetched, Task
+from gpuaug.loader.order import Drawn, Order
+from gpuaug.loader.watchdog import Watchdog, what_is_stuck
+from gpuaug.transforms.containers import as_transform
+
+if TYPE_CHECKING:
+    from gpuaug.loader.loader import DataLoader
+
+_USUAL_PREFETCH = 2
+_CHECK_SECONDS = 1.0
+
+
+class Pipeline:
+    """Runs on the iterating thread. Feeds and crew only ring the bell, so there are no locks.
+
+    `unseen` is the number of an iterable dataset's batches to fetch and drop, after a resume.
+    """
+
+    def __init__(self, loader: DataLoader, order: Order, feed: Feed, unseen: int) -> None:
+        self._loader, self._order, self._feed, self._unseen = loader, order, feed, unseen
+        self._session = loader._session
+        self._in_order = loader.in_order or not loader.num_workers
+        self._bell: Bell = SimpleQueue()
+        self._pending: list[Batch] = []
+        self._crew: Crew | None = None
+        self._is_exhausted = False
+        # With no leaves nothing is rendered, and looking further than torch does gains nothing.
+        self._render_depth = self._files_per_batch = 0
+        self._deadline = math.inf
+        self._awaited: Batch | None = None
+        self._thread = threading.get_ident()
+        self._watchdog = Watchdog(loader.stall_warning, self._what_is_stuck)
+
+    def start_clock(self, now: float) -> None:
+        self._watchdog.waiting_since, self._thread = now, threading.get_ident()
+        self._deadline = now + (self._loader.timeout or math.inf)
+
+    def stop_clock(self) -> None:
+        self._watchdog.waiting_since = self._awaited = None
+
+    def fill(self, at_least: int = 0) -> None:
+        """Draw from the sampler until enough batches are under way."""
+        self._advance()
+        while not self._is_exhausted and len(self._pending) < max(at_least, self._wanted()):
+            self._draw()
+            self._advance()
+
+    def _wanted(self) -> int:
+        ahead = self._render_depth
+        if self._files_per_batch and (files := self._session.wanted_ahead):
+            ahead = max(ahead, 1 + math.ceil(files / self._files_per_batch))
+        return ahead + self._feed.depth
+
+    def _draw(self) -> None:
+        try:
+            drawn = self._order.draw()
+        except Exception as error:  # The batches before it are still the user's.
+            batch = Batch(Drawn(-1, 0, (), 0), Task((), b""), self._bell)
+            batch.fetched, self._is_exhausted = Fetched(error=error), True
+            self._pending.append(batch)
+            return
+        if drawn is None:
+            self._is_exhausted = True
+            return
+        batch = Batch(drawn, Task(drawn.indices, self._order.key, drawn.start), self._bell)
+        self._pending.append(batch)
+        self._feed.submit(batch)
+
+    def _advance(self) -> None:
+        """Request the files of fetched batches, and have the earliest of those rendered."""
+        started = 0
+        for batch in tuple(self._pending):
+            fetched = batch.fetched
+            if fetched is None:
+                if self._in_order:
+                    return
+            elif batch.is_started:
+                started += 1
+            elif fetched.is_end:
+                self._is_exhausted |= self._feed.end_stream(batch)
+                self._pending.remove(batch)
+            elif self._unseen and fetched.error is None:
+                self._unseen -= 1
+                self._pending.remove(batch)
+                self.start_clock(perf_counter())
+            else:
+                self._admit(batch, fetched, started)
+                started += batch.is_started
+
+    def _admit(self, batch: Batch, fetched: Fetched, started: int) -> None:
+        if not fetched.has_leaves:
+            batch.is_started = batch.is_done = True
+            return
+        crew = self._crew or self._hire()
+        if not batch.is_requested:
+            files = batch.request_files(self._session.store)
+            self._files_per_batch = max(self._files_per_batch, files)
+        if not self._render_depth:
+            # Small batches need more of them to give every thread something to do.
+            enough = math.ceil(2 * len(crew.hands) / max(1, len(fetched.indices)))
+            self._render_depth = 1 + max(self._loader.prefetch_factor or _USUAL_PREFETCH, enough)
+        if started < self._render_depth:
+            crew.start(batch)
+
+    def _hire(self) -> Crew:
+        began, loader = perf_counter(), self._loader
+        backend = self._session.open(loader)
+        transform = None if loader.transform is None else as_transform(loader.transform)
+        self._crew = Crew(backend, self._session.threads, transform, loader.dtype)
+        self._deadline += perf_counter() - began  # Loading a backend is no stall.
+        return self._crew
+
+    def take(self) -> Batch | None:
+        """Wait for the next batch to be done. It is then the caller's to release."""
+        while True:
+            self._silence()
+            self.fill(at_least=1)
+            if not self._pending:
+                return None
+            for batch in self._pending[:1] if self._in_order else self._pending:
+                if batch.is_done:
+                    self._pending.remove(batch)
+                    return batch
+            self._wait(self._pending[0])
+
+    def spare(self, for_batch: Batch, indices: Sequence[Any], key: bytes) -> Batch:
+        """Fetch and render some samples outside the sampler's order."""
+        batch = Batch(for_batch.drawn, Task(indices, key, is_spare=True), self._bell)
+        batch.worker = for_batch.worker
+        self._feed.submit(batch)
+        while True:
+            self._silence()
+            if batch.fetched is not None and not batch.is_started:
+                self._admit(batch, batch.fetched, 0)
+            if batch.is_done:
+                return batch
+            self._wait(batch)
+
+    def _silence(self) -> None:
+        """Forget past rings, just before looking at what they were about."""
+        while not self._bell.empty():
+            self._bell.get()
+
+    def _wait(self, batch: Batch) -> None:
+        self._awaited = batch
+        if batch.fetched is None:
+            self._feed.check()
+        left = self._deadline - perf_counter()
+        if left <= 0 and self._crew and self._crew.is_compiling():
+            self._deadline = perf_counter() + (left := self._loader.timeout)
+        if left <= 0:
+            raise StallError(
+                f"DataLoader timed out after {self._loader.timeout} seconds. "
+                + self._what_is_stuck()
+            )
+        with contextlib.suppress(Empty):
+            self._bell.get(timeout=min(left, _CHECK_SECONDS))
+
+    def _what_is_stuck(self) -> str:
+        batch = self._awaited or next(iter(self._pending), None)
+        return what_is_stuck(
+            batch, self._feed, self._crew.hands if self._crew else (), self._thread
+        )
+
+    def close(self, patience: float) -> None:
+        self._is_exhausted = True
+        self._watchdog.close()
+        if self._crew is not None:
+            self._crew.stop()
+        pending, self._pending = self._pending, []
+        for batch in pending:
+            batch.release()  # This also frees a thread that waits for one of its reads.
+        self._feed.close(patience)
+        if self._crew is not None:
+            self._crew.join(patience)
+        self._bell.put(None)

@@ -1,0 +1,121 @@
+"""Adds up where a loader's time goes, in bounded memory. `stats.py` makes sense of it."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpuaug._errors import warn_once
+
+if TYPE_CHECKING:
+    from gpuaug.loader.batch import Batch
+
+_MOST_SPANS = 512
+_MOST_SLOW_FILES = 5
+# These are under way while kernels load and compile, which tells nothing about the run.
+WARM_UP_BATCHES = 3
+_SLOW_SAMPLE_SECONDS = 0.002
+_SLOW_FOR_SECONDS = 0.2
+
+
+class Span(NamedTuple):
+    """Sums over consecutive batches. All but the first three are seconds.
+
+    `waiting` and `consumer` leave out each pass's first batch, and cover `stepped` samples.
+    """
+
+    batches: int = 0
+    samples: int = 0
+    stepped: int = 0
+    waiting: float = 0.0
+    consumer: float = 0.0
+    dataset: float = 0.0
+    storage: float = 0.0
+    decode: float = 0.0
+    augment: float = 0.0
+    collate: float = 0.0
+
+    def plus(self, other: Span) -> Span:
+        return Span._make(map(operator.add, self, other))
+
+
+class Recorder:
+    """Fed once a batch, on the iterating thread.
+
+    `spans` covers the whole run. When there are too many, neighbours are merged.
+    """
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.warm_up = Span()
+        self.slowest: dict[str, float] = {}
+        self.passes = 0
+        self.first_wait = self.later_first_waits = 0.0
+        self.threads = self.workers = 0
+        self.decodes_late = False
+        self._span_batches = 1
+        self._slow_floor = 0.0
+        self._slow_batches, self._slow_seconds = 0, 0.0
+
+    def add(
+        self, batch: Batch, samples: int, waited: float, step: float | None, collating: float
+    ) -> None:
+        """`step` is the user's time since the last batch, and None at the start of a pass."""
+        assert batch.fetched is not None
+        storage = decode = augment = 0.0
+        if batch.seconds:
+            storage, decode, augment = map(sum, zip(*batch.seconds.values(), strict=True))
+            self._note_slow_files(batch)
+        # DALI decodes when the batch is finished, where the other backends only augment.
+        decode += batch.finish_seconds * self.decodes_late
+        augment += batch.finish_seconds * (not self.decodes_late)
+        if step is None:
+            self._note_start(waited)
+        pace = (0, 0.0, 0.0) if step is None else (samples, waited, step)
+        span = Span(1, samples, *pace, batch.fetched.seconds, storage, decode, augment, collating)
+        self._append(span)
+        if not self.workers:
+            self._mind_dataset(span, waited + (step or 0.0))
+
+    def _note_start(self, waited: float) -> None:
+        if self.passes:
+            self.later_first_waits += waited
+        else:
+            self.first_wait = waited
+        self.passes += 1
+
+    def _append(self, span: Span) -> None:
+        spans = self.spans
+        if self.warm_up.batches < WARM_UP_BATCHES:
+            self.warm_up = self.warm_up.plus(span)
+        elif spans and spans[-1].batches < self._span_batches:
+            spans[-1] = spans[-1].plus(span)
+        else:
+            if len(spans) == _MOST_SPANS:
+                spans[:] = map(Span.plus, spans[::2], spans[1::2])
+                self._span_batches *= 2
+            spans.append(span)
+
+    def _note_slow_files(self, batch: Batch) -> None:
+        is_warm = self.warm_up.batches == WARM_UP_BATCHES
+        for row, (storage, decode, _) in batch.seconds.items():
+            seconds = storage + decode if is_warm else storage
+            if seconds > self._slow_floor and (name := " + ".join(batch.files_of(row))):
+                slowest = self.slowest
+                slowest[name] = max(seconds, slowest.get(name, 0.0))
+                if len(slowest) > _MOST_SLOW_FILES:
+                    self._slow_floor = slowest.pop(min(slowest, key=slowest.__getitem__))
+
+    def _mind_dataset(self, span: Span, elapsed: float) -> None:
+        if span.dataset < max(_SLOW_SAMPLE_SECONDS * span.samples, 0.2 * elapsed):
+            self._slow_batches, self._slow_seconds = 0, 0.0
+            return
+        self._slow_batches += 1
+        self._slow_seconds += span.dataset
+        if self._slow_batches >= 3 and self._slow_seconds > _SLOW_FOR_SECONDS:
+            warn_once(
+                f"__getitem__ takes {1000 * span.dataset / max(1, span.samples):.0f} ms a sample, "
+                "and runs one sample at a time. Give the loader num_workers, or return "
+                "gpuaug.Image(path) and leave the pixels to transform=.",
+                key="slow __getitem__",
+            )

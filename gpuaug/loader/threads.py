@@ -1,0 +1,45 @@
+"""Starting, ending and inspecting the loader's threads."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+
+PATIENCE_SECONDS = 2.0
+"""How long closing waits for threads and workers to finish what they hold."""
+
+BRIEF_SECONDS = 0.3
+"""The same after an interrupt or a stall, when one of them may never finish."""
+
+
+def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
+    # A daemon, so that code which never returns cannot keep the interpreter from exiting.
+    thread = threading.Thread(target=target, args=arguments, name=f"gpuaug-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def join_all(threads: Iterable[threading.Thread], seconds: float = PATIENCE_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        # The garbage collector may close a pass on one of the pass's own threads.
+        if thread is not threading.current_thread():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def stack_of(thread: int | None) -> str:
+    frame = sys._current_frames().get(thread or 0)
+    return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
+
+
+def is_compiling(thread: int | None) -> bool:
+    frame = sys._current_frames().get(thread or 0)
+    while frame is not None:
+        if frame.f_globals.get("__name__") in ("numba.core.dispatcher", "triton.compiler.compiler"):
+            return True
+        frame = frame.f_back
+    return False
