@@ -211,7 +211,7 @@ class Sharpen(PixelOp):
 
 @dataclass(frozen=True)
 class Blur(PixelOp):
-    """A Gaussian blur with reflected borders, in a window of odd sides smaller than twice theirs."""
+    """A Gaussian blur with reflected borders, in a window whose sides are odd."""
 
     width: int
     height: int

@@ -132,14 +132,17 @@ class Parts:
         return len(path) > 1 and isinstance(path[-2 if isinstance(path[-1], str) else -1], int)
 
     def _take_labels(self, getter: LabelsGetter) -> dict[Path, torch.Tensor]:
-        if getter is None:
+        # Beside objects, labels may be theirs rather than the image's, so none are guessed.
+        if getter is None or (not callable(getter) and (self.boxes or self.masks)):
             return {}
         found = getter(self.batch) if callable(getter) else _usual_labels(self.batch)
         wanted = found if callable(getter) and isinstance(found, tuple | list) else [found]
         paths = [
             path
             for path, value in self.rest.items()
-            if any(value is labels for labels in wanted) and value.ndim in (1, 2)
+            if any(value is labels for labels in wanted)
+            and not role_of(value)[0]
+            and value.ndim in (1, 2)
         ]
         if callable(getter) and len(paths) < len(wanted):
             raise ValueError(
@@ -154,7 +157,10 @@ class Parts:
             if path and _NO_TARGET.search(str(path[-1])):
                 continue
             if value.ndim > 1 or role_of(value)[0]:
-                raise self.refusal(path, "may be a target that it cannot mix")
+                remedy = "If it has a row for each box, name it in Boxes(fields=...). "
+                raise self.refusal(
+                    path, "may be a target that it cannot mix", remedy if self.boxes else ""
+                )
             if labels_were_guessed and not self.labels:
                 raise ValueError(
                     f"{self.owner} cannot tell whether {describe(path)} holds labels. If so, pass "

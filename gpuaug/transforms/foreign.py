@@ -15,6 +15,11 @@ from gpuaug.transforms.base import Transform
 from gpuaug.transforms.seeding import seeded
 
 
+def is_torchvisions_own(kind: type) -> bool:
+    """False for a subclass, which may override anything."""
+    return kind.__module__.startswith("torchvision.transforms.")
+
+
 class Foreign(Transform):
     """Any callable, in its place. torchvision's v2 transforms are given all the leaves."""
 
@@ -22,8 +27,10 @@ class Foreign(Transform):
         self.name, self._step = _name_of(step), Portable(step)
         v2 = sys.modules.get("torchvision.transforms.v2")
         self._is_v2 = v2 is not None and isinstance(step, v2.Transform)
+        is_lambda = hasattr(step, "lambd")
+        self._draws_from_torch_only = is_torchvisions_own(type(step)) and not is_lambda
         # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
-        self._takes_targets = self._is_v2 and not hasattr(step, "lambd")
+        self._takes_targets = self._is_v2 and not is_lambda
         warn_once(
             f"{self.name} {why}, so it runs as it is: on the CPU, one sample at a time, with the "
             "steps before it. To keep the work on the device, use gpuaug.transforms.Lambda for a "
@@ -52,7 +59,7 @@ class Foreign(Transform):
 
     def _call(self, given: list[Any], seed: int, source: str | None) -> list[Any]:
         try:
-            with seeded(seed):
+            with seeded(seed, self._draws_from_torch_only):
                 results = self._step.function(*given)
         except Exception as error:
             kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)

@@ -197,7 +197,7 @@ class Mosaic(_Mixer):
             for at, tile in enumerate(four):
                 sources[row, at] = tile.source
                 shares[row, at] = math.prod(tile.size) / math.prod(parts.size)
-        return tiles.pasted(parts, layout) | tiles.annotations(parts, layout), sources, shares
+        return tiles.pasted(parts, layout) | tiles.carried(parts, layout), sources, shares
 
     def _tiles(self, row: int, parts: Parts, generator: np.random.Generator) -> list[Tile]:
         height, width = parts.size

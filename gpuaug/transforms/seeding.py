@@ -6,7 +6,7 @@ import os
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -55,18 +55,22 @@ class _OwnGenerator(TorchFunctionMode):
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch, `random`, `numpy.random` and `gpuaug.rng()` for a while.
+def seeded(seed: int, torch_only: bool = False) -> Iterator[None]:
+    """Seed torch, `gpuaug.rng()`, `random` and `numpy.random` for a while."""
+    shared = nullcontext() if torch_only else _borrowed_globals(seed)
+    with shared, nested_scope(b"%d" % seed), _OwnGenerator(seed):
+        yield
 
-    The middle two have no state per thread, so threads take turns, and each puts it back.
-    """
+
+@contextmanager
+def _borrowed_globals(seed: int) -> Iterator[None]:
+    """These generators have no state per thread, so threads take turns, and each puts it back."""
     with _turn:
         python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
         random.seed(b"%d" % seed)
         np.random.seed(random.getrandbits(32))
         try:
-            with nested_scope(b"%d" % seed), _OwnGenerator(seed):
-                yield
+            yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)

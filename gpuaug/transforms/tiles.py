@@ -59,7 +59,7 @@ def pasted(parts: Parts, layout: Layout) -> dict[Path, Any]:
     return changed
 
 
-def annotations(parts: Parts, layout: Layout) -> dict[Path, Any]:
+def carried(parts: Parts, layout: Layout) -> dict[Path, Any]:
     """The new boxes with their fields, instance masks and points of each output."""
     canvas = parts.size[0], parts.size[1]
     changed: dict[Path, list[Any]] = {}

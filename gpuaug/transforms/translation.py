@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from gpuaug.plan.pixel_ops import Present
 from gpuaug.samples.annotations import Boxes
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.base import Transform
-from gpuaug.transforms.foreign import Foreign
+from gpuaug.transforms.foreign import Foreign, is_torchvisions_own
 
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 # Where torchvision keeps an argument under another name, or in another form.
@@ -36,7 +35,7 @@ def translate(step: Any) -> Transform:
     kind = type(step)
     if kind is torch.nn.Sequential or kind is torch.nn.Identity:
         return ours.Compose(step if kind is torch.nn.Sequential else ())
-    if not _is_torchvisions_own(kind):
+    if not is_torchvisions_own(kind):
         return Foreign(step, "has no translation")
     name = kind.__name__
     if name in _REWRITTEN:
@@ -52,11 +51,6 @@ def translate(step: Any) -> Transform:
         return Foreign(step, f"cannot be translated ({str(error).rstrip('.')})")
 
 
-def _is_torchvisions_own(kind: type) -> bool:
-    """False for a subclass, which may override anything."""
-    return kind.__module__.startswith("torchvision.transforms.")
-
-
 def _refuse_what_cannot_run(step: Any) -> None:
     name = type(step).__name__
     if isinstance(step, type):
@@ -68,7 +62,7 @@ def _refuse_what_cannot_run(step: Any) -> None:
             f"Albumentations' {name} cannot be translated. Rewrite it with gpuaug.transforms, by "
             "the table in docs/migrate-albumentations.md."
         )
-    if name in ("FiveCrop", "TenCrop") and _is_torchvisions_own(type(step)):
+    if name in ("FiveCrop", "TenCrop") and is_torchvisions_own(type(step)):
         raise TypeError(
             f"{name} makes several images of one. Use gpuaug.transforms.Views, with a transform "
             "for each crop, or crop the finished batch in batch_transform=."
@@ -84,7 +78,6 @@ def _arguments(step: Any) -> dict[str, Any]:
     }
 
 
-@cache
 def _parameters(kind: type) -> list[str]:
     parameters = inspect.signature(kind).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

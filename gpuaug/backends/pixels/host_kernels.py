@@ -36,7 +36,7 @@ def _mean(values: Array) -> float:
             lanes[at] += chunk[at]
     total = 0.0
     for lane in lanes:
-        total += lane
+        total += float(lane)
     return total / len(values)
 
 
