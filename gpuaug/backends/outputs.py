@@ -46,7 +46,7 @@ class Outputs:
         kinds: dict[tuple[Hashable, tuple[int, ...], torch.dtype], list[Task]] = {}
         for task in tasks:
             job = task.job
-            shape = (job.program.channels, *job.program.size)
+            shape: tuple[int, ...] = (job.program.channels, *job.program.size)
             kinds.setdefault((job.column, shape, job.dtype), []).append(task)
         columns = [column for column, _, _ in kinds]
         for (column, shape, dtype), alike in kinds.items():

@@ -127,3 +127,18 @@ def rendered(backend, jobs):
 
 def reference(jobs):
     return [render_alone(job) for job in jobs]
+
+
+def random_jobs(kind, count, seed=0, **case):
+    """The same jobs at each call, since running one uses it up."""
+    rng = np.random.default_rng(seed)
+    jobs = []
+    for _ in range(count):
+        size, ops = random_case(rng, **case)
+        pixels = picture(rng, size)
+        if kind == "mask":
+            jobs.append(mask_job(rng.integers(0, 200, (*size, 1), np.uint8), ops))
+        else:
+            sources = {"uint8": pixels, "float": pixels.astype(np.float32), "jpeg": encoded(pixels)}
+            jobs.append(image_job(sources[kind], ops))
+    return jobs

@@ -99,8 +99,7 @@ class DaliBackend:
                 )
         # DALI's tensors stay in `tasks` until the device has read them.
         tasks[:] = sorted(unfinished, key=lambda task: task.row)
-        self._rest.run(tasks, outputs)
-        return failures
+        return failures | self._rest.run(tasks, outputs)
 
     def _group_key(self, task: Task) -> Hashable | None:
         """Tasks with equal keys share a run. None is for those that DALI has no part in."""

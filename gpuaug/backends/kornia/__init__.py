@@ -66,9 +66,8 @@ class KorniaBackend:
                     tasks += alike
         for task in _on_device(tasks, self.device):
             steps = task.first, *task.later
-            underway.append(Underway(task.job, task.pixels.permute(2, 0, 1), steps))
-        run_rounds(underway)
-        return {}
+            underway.append(Underway(task.row, task.job, task.pixels.permute(2, 0, 1), steps))
+        return run_rounds(underway)
 
     def _run_fused(self, form: fused.Form, tasks: list[Task], underway: list[Underway]) -> bool:
         if form in self._refused:
@@ -83,7 +82,9 @@ class KorniaBackend:
             self.notes.append(note)
             warn_once(note, key="Triton failed")
             return False
-        underway += [Underway(task.job, pixels, task.later) for task, pixels in unfinished]
+        underway += [
+            Underway(task.row, task.job, pixels, task.later) for task, pixels in unfinished
+        ]
         return True
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpuaug._errors import BadSample
 from gpuaug.backends import outputs, sampling
 from gpuaug.backends.kornia.resize import middles
 from gpuaug.backends.kornia.warp import paint, picks_pixels, warp
+from gpuaug.backends.pixels import run_pixel_op
 from gpuaug.backends.transfer import upload
 from gpuaug.plan.colour import Colour
 from gpuaug.plan.ops import Displace
+from gpuaug.plan.pixel_ops import Call
 from gpuaug.plan.program import Resample, Step
 from gpuaug.samples.jobs import Job
 
@@ -26,40 +30,49 @@ _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
 
 
 class Underway(NamedTuple):
-    """A job, its (C, H, W) pixels on the device, and the steps that they have yet to take."""
+    """A row's job, its (C, H, W) pixels on the device, and the steps that they have yet to take."""
 
+    row: int
     job: Job
     pixels: Tensor
     steps: tuple[Step, ...]
 
 
-def run_rounds(samples: Sequence[Underway]) -> None:
-    """Take every sample through its steps, and into its job's place."""
+def run_rounds(samples: Sequence[Underway]) -> dict[int, BadSample]:
+    """Take every sample through its steps and into its job's place. Returns the failed rows."""
+    failures: dict[int, BadSample] = {}
     while samples:
         unfinished = []
         for group in _groups(samples):
-            results = _run_step(group)
+            try:
+                results = _run_step(group)
+            except BadSample as problem:
+                failures |= {sample.row: problem for sample in group}
+                continue
             if len(group[0].steps) == 1:
                 outputs.write([sample.job for sample in group], results)
             else:
                 unfinished += [
-                    Underway(job, pixels, steps[1:])
-                    for (job, _, steps), pixels in zip(group, results.unbind(), strict=True)
+                    Underway(row, job, pixels, steps[1:])
+                    for (row, job, _, steps), pixels in zip(group, results.unbind(), strict=True)
                 ]
-        samples = unfinished
+        samples = sorted(unfinished, key=itemgetter(0))
+    return failures
 
 
 def _groups(samples: Sequence[Underway]) -> Iterator[list[Underway]]:
     groups: dict[Hashable, list[Underway]] = {}
     for sample in samples:
-        job, pixels, steps = sample
+        _, job, pixels, steps = sample
         kind = job.column, job.dtype, job.program.labels, len(steps) == 1, pixels.dtype
         groups.setdefault((kind, _likeness(steps[0], pixels)), []).append(sample)
     for group in groups.values():
-        _, pixels, (step, *_) = group[0]
+        pixels, step = group[0].pixels, group[0].steps[0]
         height, width = step.size if isinstance(step, Resample) else pixels.shape[1:]
         most = _PIXELS_AT_ONCE_ON_CPU if pixels.device.type == "cpu" else _PIXELS_AT_ONCE
         count = max(1, most // (height * width * -(-len(pixels) // 4)))
+        if isinstance(step, Call):  # A user's function may fail, and must fail only its sample.
+            count = 1
         for start in range(0, len(group), count):
             yield group[start : start + count]
 
@@ -85,8 +98,6 @@ def _run_step(group: Sequence[Underway]) -> Tensor:
         return _resample(pictures, steps, label_type if job.program.labels else torch.float32)
     if isinstance(steps[0], Displace):
         return sampling.displace(torch.stack(pictures), steps)
-    from gpuaug.backends.pixels import run_pixel_op
-
     return run_pixel_op(torch.stack(pictures), steps)
 
 
