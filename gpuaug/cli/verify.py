@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", choices=layouts.LAYOUTS, help="what PATH holds (default: detected)")
     add("--classes", type=_positive, metavar="N", help="mask ids must be from 0 to N - 1")
     add("--ignore", type=int, action="append", metavar="ID", help="also allowed (default: 255)")
+    add("--threshold", type=float, metavar="LEVEL", help="read masks as 1 above it, and else 0")
     add("--labels", choices=KINDS, help="what a list's labels are (default: detected)")
     add("--no-orient", action="store_true", help="labels are in the stored frame, not the EXIF one")
     add("--threads", type=_positive, metavar="N", help="files to read and decode at once")
@@ -62,6 +63,8 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
     options: dict[str, Any] = {"orient": not arguments.no_orient}
     if layout == "list":
         options["labels"] = arguments.labels
+    elif layout == "segmentation":
+        options["threshold"] = arguments.threshold
     datasets = []
     with collecting() as findings:
         for build in layouts.parts(layout, path, second, **options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
@@ -84,8 +85,15 @@ def _on_both(transform: Transform, image: Any, target: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def class_numbers(classes: Sequence[str]) -> dict[str, int]:
-    numbers = {name: label for label, name in enumerate(classes)}
+def class_name(written: str) -> str:
+    """One spelling for names that look alike, so that they are one class."""
+    return unicodedata.normalize("NFC", " ".join(written.replace("\0", "").split()))
+
+
+def class_numbers(
+    classes: Sequence[str], spelling: Callable[[str], str] = class_name
+) -> dict[str, int]:
+    numbers = {spelling(name): label for label, name in enumerate(classes)}
     if isinstance(classes, str) or len(numbers) < len(classes):
         raise ValueError(f"classes must be a list of distinct names, not {classes!r}.")
     return numbers

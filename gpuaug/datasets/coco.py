@@ -52,13 +52,12 @@ class Coco(DetectionDataset):
         self._source, self._check_size = source, check_size
         try:
             parsed = CocoFile(source, with_masks=masks is not False)
-            self._objects = self._objects_of(parsed, first_label)
-            self._rows = parsed.rows
+            locator = Locator(*_image_folders(root, source))
+            self.images = Paths(map(locator.locate, parsed.file_names))
+            self._rows = parsed.rows[self._set_objects(self._objects_of(parsed, first_label))]
             self._shapes = parsed.shapes if _has_masks(parsed, masks, source) else None
             self._point_count = _point_count(parsed, keypoints)
             self._points = parsed.points if self._point_count else None
-            locator = Locator(*_image_folders(root, source))
-            self.images = Paths(map(locator.locate, parsed.file_names))
         except BadSample as error:
             error.source = error.source or redact(source)
             raise

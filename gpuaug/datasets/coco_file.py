@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import coco_masks
+from gpuaug.datasets.base import class_name
 from gpuaug.datasets.documents import number, parse_json, whole_number
 from gpuaug.datasets.findings import reading, report, shown
 from gpuaug.datasets.packed import Blobs, Texts
@@ -90,7 +91,7 @@ class CocoFile:
         for position, entry in enumerate(entries):
             what = f"categories[{position}]"
             category = whole_number(_entry(entry, what).get("id"), f"{what}.id")
-            name = str(entry.get("name", category))
+            name = class_name(str(entry.get("name") or category))
             if self.names.setdefault(category, name) != name:
                 raise BadSample(f"two categories have the id {category}. Give each its own.")
             if isinstance(points := entry.get("keypoints"), list) and points:

@@ -11,6 +11,7 @@ import torch
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.deferred import pixel_boxes
+from gpuaug.datasets.findings import report
 from gpuaug.plan.geometry import Size
 from gpuaug.storage.failures import redact
 
@@ -51,6 +52,20 @@ class DetectionDataset(FileDataset):
 
     def _annotation_file(self, index: int) -> str:
         raise NotImplementedError
+
+    def _set_objects(self, objects: Objects) -> np.ndarray:
+        """Keep all but the boxes with no area, which detectors refuse, and say which are kept."""
+        extents = objects.corners[:, 2:] - objects.corners[:, :2]
+        keep = extents.min(axis=1, initial=1) != 0
+        owners = np.unique(np.searchsorted(objects.starts, np.flatnonzero(~keep), "right") - 1)
+        images = [self.images[index] for index in owners]
+        report("box", images, "a box of this image has no area, so it is left out.")
+        self._objects = objects._replace(
+            starts=starts_of(keep)[objects.starts],
+            corners=objects.corners[keep],
+            columns={key: column[keep] for key, column in objects.columns.items()},
+        )
+        return keep
 
     def _image_id(self, index: int) -> Any:
         return index

@@ -42,7 +42,9 @@ class ImageFolder(FileDataset):
         )
         self.loader = loader
         self.images, folders, folder_of = _scan(root, is_valid_file)
-        self._name_classes(_classes(root, folders) if classes is None else class_numbers(classes))
+        self._name_classes(
+            _classes(root, folders) if classes is None else class_numbers(classes, str)
+        )
         for folder in folders:
             if folder not in self.class_to_idx:
                 raise fault(f"classes does not list the folder {folder!r}. Add it.", root)

@@ -58,6 +58,8 @@ class ImageList(FileDataset):
         try:
             rows = RowReader(lines_of(source, encoding), dialect, locator.is_file)
             self.images, written = _read(rows, locator)
+            if labels is None and rows.promises_labels:
+                written.require_all()
             self.targets = self._targets(written, labels, classes, locator)
         except BadSample as error:
             error.source = error.source or redact(source)

@@ -63,8 +63,8 @@ def _inspect_mask(mask: Mask, image_size: Size | None, orient: bool) -> Inspecte
     except BadSample as error:
         kind = "mask ids" if "remap" in error.problem else "unreadable"
         return Inspected([*findings, Finding(kind, name, error.problem)])
-    if opened.header.format.lower() == "jpeg":
-        problem = "the mask is a JPEG, whose compression invents ids. Use PNG, or pass threshold=."
+    if opened.header.format.lower() == "jpeg" and mask._reading.threshold is None:
+        problem = "the mask is a JPEG, whose compression invents ids. Use PNG, or a threshold."
         return Inspected([*findings, Finding("mask ids", name, problem)])
     return Inspected(findings, name, ids)
 
@@ -87,10 +87,10 @@ def _check_objects(dataset: DetectionDataset, index: int, size: Size | None) -> 
     corners = objects.corners[rows]
     if objects.relative and size:
         corners = corners * (size[::-1] * 2)
-    for row, box in enumerate(corners.tolist()):
-        if problem := _box_problem(box, size or stated):
+    for box in corners.tolist():
+        if flaw := _box_problem(box, size or stated):
             written = [round(value, 2) for value in box]
-            yield Finding("box", image, f"box {row} in {source}, xyxy {written}, {problem}.")
+            yield Finding("box", image, f"the box {written} (xyxy) in {source} {flaw}.")
     try:
         if (masks := dataset._leaves(index, rows).get("masks")) is not None and stated == size:
             masks._source.patch((0, 0, 1, 1))
@@ -102,8 +102,6 @@ def _box_problem(box: list[float], size: Size | None) -> str | None:
     left, top, right, bottom = box
     if right < left or bottom < top:
         return "is inverted"
-    if right == left or bottom == top:
-        return "has no area"
     if size and max(-left, -top, right - size[1], bottom - size[0]) > _SLACK:
         return f"is out of bounds for the image's size {size} (height, width)"
     return None

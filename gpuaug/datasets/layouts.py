@@ -36,14 +36,14 @@ class PlainImages(FileDataset):
             raise fault("there are no images here. Give a dataset's folder or its list.", root)
 
 
-def detect(path: str, labels: str | None = None) -> str:
-    """One of `LAYOUTS`. `labels` is a second path: masks, an annotation file or a list."""
-    for name in filter(None, (path, labels)):
+def detect(path: str, second: str | None = None) -> str:
+    """One of `LAYOUTS`. `second` holds masks, annotations or a list's images."""
+    for name in filter(None, (path, second)):
         if not exists(name):
             raise fault("there is no such file or folder. Check the path.", name)
         if layout := _layout_of_file(name):
             return layout
-    if labels is not None:
+    if second is not None:
         return "segmentation"
     return _layout_of_folder(path, list(files.visible_files(path)))
 
@@ -97,7 +97,7 @@ def _has_masks_beside(images: list[str]) -> bool:
 
 
 def parts(
-    layout: str, path: str, labels: str | None, **options: Any
+    layout: str, path: str, second: str | None, **options: Any
 ) -> Iterator[Callable[[], FileDataset]]:
     """What builds each split, so that a fault in one does not hide the others."""
     if layout == "images":
@@ -105,16 +105,18 @@ def parts(
     elif layout == "classes":
         yield partial(ImageFolder, path, **options)
     elif layout == "list":
-        is_swapped = labels is not None and _layout_of_file(labels) == "list"
-        source, root = (labels, path) if labels and is_swapped else (path, labels)
+        is_swapped = second is not None and _layout_of_file(second) == "list"
+        source, root = (second, path) if second and is_swapped else (path, second)
         yield partial(ImageList, source, root, **options)
     elif layout == "coco":
-        is_root = labels is None and _layout_of_file(path) is None
-        for file in (coco.annotation_files(path) if is_root else None) or [labels]:
+        is_root = second is None and _layout_of_file(path) is None
+        found: list[str | None] = [*coco.annotation_files(path)] if is_root else []
+        for file in found or [second]:
             yield partial(coco.Coco, path, file, **options)
     elif layout == "yolo":
-        config = labels if labels and _layout_of_file(path) is None else path
-        for split in list(yolo_config.find_config(config).splits) or [None]:
+        config = second if second and _layout_of_file(path) is None else path
+        splits: list[str | None] = [*yolo_config.find_config(config).splits]
+        for split in splits or [None]:
             yield partial(Yolo, config, split, **options)
     elif layout == "cityscapes":
         for split in _split_folders(path, "leftImg8bit/") or ["train"]:
@@ -123,9 +125,9 @@ def parts(
         for root in [f"{path}/{split}" for split in _split_folders(path)] or [path]:
             yield partial(Voc, root, **options)
     else:
-        roots = [] if labels else [f"{path}/{split}" for split in _split_folders(path)]
+        roots = [] if second else [f"{path}/{split}" for split in _split_folders(path)]
         for root in roots or [path]:
-            yield partial(segmentation.SegmentationFolder, root, labels, **options)
+            yield partial(segmentation.SegmentationFolder, root, second, **options)
 
 
 def _split_folders(root: str, within: str = "") -> list[str]:

@@ -78,7 +78,8 @@ def with_quoted_breaks(lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
     length = 0
     for line in lines:
         text = line[1]
-        if held and (NAME_END.search(text) or length > limits.max_line_length):
+        is_next_row = held and NAME_END.search(text) and NAME_END.search(held[0][1])
+        if is_next_row or (held and length > limits.max_line_length):
             yield from held
             held = []
         if held:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.datasets.base import class_numbers
+from gpuaug.datasets.base import class_name, class_numbers
 from gpuaug.datasets.findings import shown
 from gpuaug.datasets.list_cells import names_image
 from gpuaug.datasets.packed import Numbers, Texts
@@ -18,6 +18,7 @@ KINDS = ("int", "float", "class", "text", "mask")
 
 _NUMBER = re.compile(r"[+-]?(?:\d++[.,]?\d*+|\.\d++)(?:[eE][+-]?\d++)?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})")
 _LEADING_ZERO = re.compile(r"0\d+")
 
 
@@ -40,7 +41,7 @@ class Labels:
             if not text:
                 raise BadSample(
                     f"line {self._lines[row]}: the label is missing. Add it, or pass "
-                    "labels='text' if it is meant to be empty."
+                    "labels='text' if it is meant to be empty, or columns=[0] to read only paths."
                 )
 
     def guess_kind(self) -> str:
@@ -82,13 +83,22 @@ class Labels:
         whole = (numbers == np.floor(numbers)).all(1)
         if kind == "int" and not whole.all():
             raise self._fault(int(whole.argmin()), "is not whole. Mend it, or pass labels='float'.")
+        if kind == "number" and not whole.all():
+            self._refuse_thousands_points(int(whole.argmin()))
         if kind != "float" and whole.all():
             numbers = numbers.astype(np.int64)
         return Numbers(numbers[:, 0] if width == 1 else numbers)
 
+    def _refuse_thousands_points(self, row: int) -> None:
+        if any("." not in text for text in self.texts) and all(map(_GROUPED.fullmatch, self.texts)):
+            raise self._fault(
+                row, "has a point that may mark thousands. Remove it, or pass labels='float'."
+            )
+
     def as_classes(self, classes: Sequence[str] | None) -> tuple[Numbers, list[str]]:
-        numbers = class_numbers(sorted(set(self.texts)) if classes is None else classes)
-        labels = np.fromiter((numbers.get(text, -1) for text in self.texts), np.int64)
+        names = {text: class_name(text) for text in set(self.texts)}
+        numbers = class_numbers(sorted(set(names.values())) if classes is None else classes)
+        labels = np.fromiter((numbers.get(names[text], -1) for text in self.texts), np.int64)
         if (labels < 0).any():
             raise self._fault(int(labels.argmin()), "is not in classes. Mend it, or add it there.")
         return Numbers(labels), list(numbers)

@@ -67,5 +67,5 @@ class Locator:
 def _is_there(path: str) -> bool:
     try:
         return exists(path)
-    except BadSample:  # This is a guess at a name. Reading the real one reports what is wrong.
+    except (BadSample, UnicodeError):  # A guess at a name. Reading the real one reports faults.
         return False

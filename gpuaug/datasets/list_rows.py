@@ -56,9 +56,17 @@ class RowReader:
         self._lines = chain(first[start:], self._lines)
         self._path_column, self._label_columns, self._width = self._layout(first[start:])
 
+    @property
+    def promises_labels(self) -> bool:
+        """Whether the file has a column for labels, even if nothing is in it."""
+        if self._dialect.columns is not None:
+            return bool(self._label_columns)
+        is_titled = any(_LABEL_TITLE.fullmatch(_plain(title)) for title in self._titles)
+        return is_titled or not (self._width or self._dialect.delimiter or self.delimiter == SPACE)
+
     def _has_content(self, line: Line) -> bool:
         text = line[1].strip()
-        if text.startswith(("#", "//")):
+        if text.startswith(("#", "//", "```")):
             end = NAME_END.search(text)
             return bool(end and text[1] != " " and self._is_file(text[: end.end()]))
         return bool(text.strip(',;|\t "'))
@@ -72,8 +80,8 @@ class RowReader:
             return 0
         skipped = 1 if self._dialect.header else 0
         if not self._has_extensions:
-            headers = (at for at, line in enumerate(lines[:10]) if self._is_header(line[1]))
-            return next(headers, skipped - 1) + 1
+            # Nothing tells a title from a row here, so only the first line may be left out.
+            return skipped or int(self._is_header(lines[0][1]))
         return next(
             (at for at in range(skipped, len(lines)) if self._is_row(lines[at][1])), skipped
         )
@@ -82,7 +90,10 @@ class RowReader:
         titles = [_plain(cell) for cell in self._cells(text)]
         if named := [column for column in self._dialect.columns or () if isinstance(column, str)]:
             return _plain(named[0]) in titles
-        return any(title and _PATH_TITLE.fullmatch(title) for title in titles)
+        # A row's label may be a word such as "name", but its path then has a digit or a folder.
+        return not re.search(r"[/\\]|\d\d", text) and any(
+            title and _PATH_TITLE.fullmatch(title) for title in titles
+        )
 
     def _is_row(self, text: str) -> bool:
         if NAME_END.search(text):

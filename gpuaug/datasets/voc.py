@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import files, pairing, splits
-from gpuaug.datasets.base import Options, class_numbers
+from gpuaug.datasets.base import Options, class_name, class_numbers
 from gpuaug.datasets.detection import BACKGROUND, DetectionDataset, Objects, starts_of
 from gpuaug.datasets.documents import number, parse_xml, whole_number
 from gpuaug.datasets.findings import fault, reading, report, shown
@@ -81,7 +81,7 @@ class Voc(DetectionDataset):
         objects.columns["labels"] = self._number_classes(
             dict(enumerate(classes)), ids, 0 if has_background else first_label
         )
-        self._objects = objects
+        self._set_objects(objects)
 
     def _annotation_file(self, index: int) -> str:
         return self.annotations[index]
@@ -199,4 +199,4 @@ def _object(element: Element, what: str) -> _Object:
 
 
 def _text(element: Element, path: str) -> str | None:
-    return " ".join((element.findtext(path) or "").split()) or None
+    return class_name(element.findtext(path) or "") or None

@@ -64,7 +64,7 @@ class Yolo(DetectionDataset):
             "labels": self._number_classes(names, ids, first_label),
             "iscrowd": np.zeros(len(ids), np.int64),
         }
-        self._objects = Objects(starts_of(counts), corners, columns, relative=True)
+        self._set_objects(Objects(starts_of(counts), corners, columns, relative=True))
 
     def _annotation_file(self, index: int) -> str:
         return self._label_files[index]

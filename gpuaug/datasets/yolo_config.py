@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import files
+from gpuaug.datasets.base import class_name
 from gpuaug.datasets.documents import parse_yaml, whole_number
 from gpuaug.datasets.findings import fault, shown
 from gpuaug.datasets.text import lines_of
@@ -69,7 +70,7 @@ def _listed_names(root: str) -> dict[int, str] | None:
     if source is None:
         return None
     try:
-        return dict(enumerate(filter(None, (text.strip() for _, text in lines_of(source)))))
+        return dict(enumerate(filter(None, (class_name(text) for _, text in lines_of(source)))))
     except BadSample as error:
         raise fault(error.problem, source) from None
 
@@ -124,4 +125,4 @@ def _names(settings: dict[str, Any]) -> dict[int, str] | None:
         raise BadSample("names: must be a list of names, or map each number to one. Mend it.")
     if count not in (None, len(listed)):
         raise BadSample(f"nc is {shown(count)}, but there are {len(listed)} names. Mend either.")
-    return {whole_number(key, "a key of names"): name.strip() for key, name in listed.items()}
+    return {whole_number(key, "a key of names"): class_name(name) for key, name in listed.items()}

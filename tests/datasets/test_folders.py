@@ -1,0 +1,119 @@
+import shutil
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import torchvision
+
+import gpuaug
+from gpuaug import transforms as T
+from gpuaug.datasets import Cityscapes, ImageFolder, SegmentationFolder, Voc
+from tests.datasets.helpers import first_batch, picture, streets, write
+
+
+def mask_values(dataset):
+    return [int(np.asarray(mask).max()) for _, mask in dataset]
+
+
+def test_image_folder_matches_torchvision_without_stray_files(tmp_path):
+    for name in ("dog/2.JPG", "dog/10.png", "cat/deep/1.jpg", "cat/z.jpeg", "cat-2/1.jpg"):
+        picture(tmp_path / name)
+    expected = torchvision.datasets.ImageFolder(tmp_path)
+    for name in (".DS_Store", "cat/._z.jpeg", ".ipynb_checkpoints/1.jpg", "__MACOSX/cat/1.jpg"):
+        write(tmp_path / name)
+    dataset = ImageFolder(tmp_path)
+    for attribute in ("classes", "class_to_idx", "targets", "samples"):
+        assert getattr(dataset, attribute) == getattr(expected, attribute)
+    assert torch.tensor(dataset.targets).tolist() == expected.targets
+    dataset.samples = dataset.samples[-2:]
+    assert [label for _, label in dataset] == [2, 2]
+
+
+def test_an_empty_class_keeps_its_number(tmp_path):
+    picture(tmp_path / "dog/1.jpg")
+    (tmp_path / "cat").mkdir()
+    with pytest.warns(gpuaug.GpuaugWarning, match="cat.*no image"):
+        assert ImageFolder(tmp_path).targets == [1]
+    with pytest.raises(ValueError, match="no class folder"):
+        ImageFolder(tmp_path / "dog")
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_archives_that_wrap_a_folder(tmp_path, kind):
+    streets(tmp_path / "set")
+    archive = shutil.make_archive(tmp_path / "packed", kind, tmp_path, "set")
+    assert ImageFolder(archive).classes == ["images", "masks"]
+    assert mask_values(SegmentationFolder(archive)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/{}.jpg", "masks/{}.png"),
+        ("images/{}.JPG", "masks/{}_mask.bmp"),
+        ("Images/{}_sat.jpg", "Labels/{}_mask.png"),
+        ("images/img_{}.jpg", "masks/mask_{}.png"),
+        ("images/{}.jpg", "masks/{}.jpg.png"),
+        ("{}.png", "{}_mask.png"),
+    ],
+)
+def test_masks_pair_by_name(tmp_path, image, mask):
+    for number in (1, 10, 2):
+        picture(tmp_path / image.format(number))
+        picture(tmp_path / mask.format(number), number)
+    dataset = SegmentationFolder(tmp_path)
+    pairs = dict(zip(dataset.images, mask_values(dataset), strict=True))
+    assert pairs == {str(tmp_path / image.format(number)): number for number in (1, 10, 2)}
+
+
+def test_unpaired_and_ambiguous_files_are_named(tmp_path):
+    (streets(tmp_path) / "masks/b.png").rename(tmp_path / "masks/x.png")
+    with pytest.raises(ValueError, match=r"b.jpg.*no mask"):
+        SegmentationFolder(tmp_path)
+    with pytest.warns(gpuaug.GpuaugWarning, match="x.png.*no image"):
+        assert mask_values(SegmentationFolder(tmp_path, skip_unpaired=True)) == [0, 2]
+    picture(tmp_path / "masks/a.bmp")
+    with pytest.raises(ValueError, match=r"a.bmp.*a.png"):
+        SegmentationFolder(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["{part}/{split}", "{split}/{part}"])
+def test_splits(tmp_path, layout):
+    for value, split in enumerate(("train", "valid")):
+        for part in ("images", "masks"):
+            picture(tmp_path / layout.format(part=part, split=split) / "a.png", value)
+    assert mask_values(SegmentationFolder(tmp_path, split="val")) == [1]
+    with pytest.raises(ValueError, match="'test'"):
+        SegmentationFolder(tmp_path, split="test")
+
+
+def test_the_datasets_transform_moves_the_mask_too(tmp_path):
+    dataset = SegmentationFolder(
+        streets(tmp_path), fill=9, remap={0: 5, 1: 6, 2: 7}, transform=T.Pad(1)
+    )
+    _, masks = first_batch(dataset, 2)
+    assert masks[:, :2, 1].tolist() == [[9, 5], [9, 6]]
+
+
+def test_cityscapes_gives_torchvisions_train_ids(tmp_path):
+    picture(tmp_path / "leftImg8bit/val/ulm/ulm_0_1_leftImg8bit.png", size=(2, 34))
+    stem = tmp_path / "gtFine/val/ulm/ulm_0_1_gtFine"
+    picture(stem.with_name(f"{stem.name}_labelIds.png"), np.arange(34), size=(2, 34))
+    picture(stem.with_name(f"{stem.name}_color.png"))
+    dataset = Cityscapes(tmp_path, "val")
+    _, masks = first_batch(dataset, transform=T.Pad(1))
+    known = torchvision.datasets.Cityscapes.classes[:34]
+    assert masks[0, 1].tolist() == [255, *(entry.train_id for entry in known), 255]
+    assert dataset.classes == [entry.name for entry in known if entry.train_id != 255]
+
+
+def test_real_folders(shared_data):
+    photos = shared_data / "photos"
+    assert ImageFolder(photos).samples == torchvision.datasets.ImageFolder(photos).samples
+    root = shared_data / "segmentation"
+    with pytest.warns(gpuaug.GpuaugWarning, match="mixes the splits"):
+        assert len(SegmentationFolder(root)) == 24
+    for dataset in (SegmentationFolder(root, split="val"), Voc(root / "voc")):
+        expected = np.asarray(PIL.Image.open(dataset.masks[0]))
+        np.testing.assert_array_equal(first_batch(dataset)[1][0], expected)

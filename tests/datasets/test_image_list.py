@@ -1,0 +1,131 @@
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import gpuaug
+from gpuaug.datasets import ImageList, text
+from tests.datasets.helpers import first_batch, picture, write
+
+ROWS = [("my cat 1.jpg", 3), ("собаки/b.PNG", 0)]
+CLEAN = "my cat 1.jpg 3\nсобаки/b.PNG 0\n"  # noqa: RUF001
+
+
+def read(folder, content, **options):
+    dataset = ImageList(write(folder / "list.txt", content), **options)
+    return [(path.removeprefix(f"{folder}/"), label) for path, label in dataset.samples]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{a} 3\n{b} 0",
+        "{a}\t3\n{b}   0\n",
+        "{a}\t3\n{b}\t0\n",
+        "{a}, 3\r{b} ,0\r",
+        "{a};3;;\n;;;\n{b};0;;\n",
+        "\ufeff{a} 3\r\n{b} 0\r\n\r\n",
+        '"{a}","3"\n"{b}","0"\n',
+        "'{a}' 3\n\"{b}\" 0\n",
+        "Training set 2024\n\nfile label\n{a} 3\n# old.jpg 4\n#old.jpg 4\n{b} 0 # checked\n",
+        "sep=;\npath;label\n{a};3,0\npath;label\n{b};0,0\n",
+        ",path,label\n0,{a},3\n1,{b},0\n",
+        'label,note,file\n3,"two\nlines",{a}\n0,,{b}\n',
+        "3,{a}\n0,{b}\n",
+        "./{a} 3\n._x.jpg 1\n.DS_Store 1\n{b} 0\n",
+    ],
+)
+def test_each_form_gives_the_clean_rows(tmp_path, form):
+    assert read(tmp_path, form.format(a=ROWS[0][0], b=ROWS[1][0])) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_encodings_backslashes_and_chunk_edges(tmp_path, encoding, monkeypatch):
+    saved = CLEAN.replace("/", "\\").replace("\n", "\r\n").encode(encoding)
+    for chunk in (15, 16, 2**20):
+        monkeypatch.setattr(text, "_CHUNK", chunk)
+        assert read(tmp_path, saved) == ROWS
+
+
+@pytest.mark.parametrize("delimiter", [" ", "\t", ",", ";"])
+def test_text_labels_stay_as_written(tmp_path, delimiter):
+    labels = ["two  words", "007", '"open', "#5", '5" nail', "école"]
+    content = "".join(f"w {n}.png{delimiter}{label}\n" for n, label in enumerate(labels))
+    assert read(tmp_path, content) == [(f"w {n}.png", label) for n, label in enumerate(labels)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause", "remedy", "labels"),
+    [
+        ("a.jpg 12\nb.jpg 007", "line 2.*digits", {"labels": "text"}, ["12", "007"]),
+        ("a.jpg 1\nb.jpg 2\nc.jpg x", "line 3.*no number", {"labels": "class"}, [0, 1, 2]),
+        ("a.jpg 1\nb.jpg 1.001", "line 2.*thousands", {"labels": "float"}, [1.0, 1.001]),
+        ("a.jpg x\nb.jpg", "line 2.*missing", {"labels": "text"}, ["x", ""]),
+        ("a.jpg,\nb.jpg,", "line 1.*missing", {"columns": [0]}, [None, None]),
+        ("a.jpg,x\nb.jpg,y, z", "line 2.*too many", {"labels": "text"}, ["x", "y, z"]),
+        ("file,age,size\na.jpg,1,2", "line 2.*several", {"columns": ("file", "size")}, [2]),
+        ("a.jpg 1 0\nb.jpg 0 1", "line 1.*several", {"labels": "int"}, [[1, 0], [0, 1]]),
+        (b"a.jpg x\nb.jpg \xe9", "line 2.*utf-8", {"encoding": "cp1252"}, ["x", "é"]),
+    ],
+)
+def test_ambiguity_names_the_line_and_can_be_settled(tmp_path, content, cause, remedy, labels):
+    with pytest.raises(ValueError, match=f"list.txt: {cause}"):
+        read(tmp_path, content)
+    assert [np.array(y).tolist() for _, y in read(tmp_path, content, **remedy)] == labels
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("a.jpg,1\nTotal,1", "line 2.*does not name an image"),
+        ("a.jpg,1\nb.jpg,1\nc.jpg;2", "line 3.*split at ','"),
+        ("C:\\data\\a.jpg 1", "line 1.*Windows"),
+        ("path,label\n", "no line names an image"),
+        (b"PK\3\4", "workbook"),
+    ],
+)
+def test_bad_lists_are_refused(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, content)
+
+
+def test_files_settle_doubtful_rows(tmp_path):
+    for name in ("first", "#1.jpg", "a.png copy.jpg", "cats/a.jpg"):
+        write(tmp_path / name)
+    rows = read(tmp_path, "first 0\n#1.jpg 1\na.png copy.jpg 2\nD:\\set\\cats\\a.jpg 3")
+    assert rows == [("first", 0), ("#1.jpg", 1), ("a.png copy.jpg", 2), ("cats/a.jpg", 3)]
+
+
+def test_names_without_extensions_lose_no_row(tmp_path):
+    assert read(tmp_path, "id,label\nab,x\ncd,name") == [("ab", "x"), ("cd", "name")]
+    assert read(tmp_path, "ab x\ncd name") == [("ab", "x"), ("cd", "name")]
+
+
+def test_masks_classes_and_bare_paths(tmp_path):
+    picture(tmp_path / "a 1.jpg")
+    picture(tmp_path / "m/a 1.png", 4)
+    _, masks = first_batch(ImageList(write(tmp_path / "l", "a 1.jpg m/a 1.png")))
+    assert masks.unique().tolist() == [4]
+    assert first_batch(ImageList(write(tmp_path / "l", "a 1.jpg"))).shape == (1, 3, 20, 40)
+    dataset = ImageList(write(tmp_path / "l", "a 1.jpg cat"), classes=["dog", "cat"])
+    assert first_batch(dataset)[1].tolist() == [1]
+
+
+def test_line_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpuaug.limits, "max_line_length", 20)
+    with pytest.raises(ValueError, match=r"line 2.*max_line_length"):
+        read(tmp_path, f"a.jpg 1\n{'b' * 20}.jpg 1\n")
+
+
+def test_rows_are_packed_and_survive_pickling(tmp_path):
+    count = 20_000
+    lines = "".join(f"folder/class_{n % 9}/image_{n:08}.jpg {n % 9}\n" for n in range(count))
+    source = write(tmp_path / "list.txt", lines)
+    tracemalloc.start()
+    dataset = ImageList(source)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept / count < 50  # One Python string alone would take more than that.
+    last = pickle.loads(pickle.dumps(dataset)).samples[-1]
+    assert last == (f"{tmp_path}/folder/class_1/image_00019999.jpg", 1)
