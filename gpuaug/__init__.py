@@ -4,9 +4,10 @@ The names here and in `gpuaug.transforms`, `gpuaug.skimage` and `gpuaug.datasets
 Every other module is private.
 """
 
-from gpuaug import skimage, transforms
+from gpuaug import datasets, skimage, transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
 from gpuaug.backends import render_now as _render_now
+from gpuaug.diagnosis import diagnose, preview, profile, show
 from gpuaug.loader import DataLoader
 from gpuaug.plan.draws import rng
 from gpuaug.samples import eager as _eager
@@ -31,9 +32,14 @@ __all__ = [
     "Masks",
     "SampleError",
     "StallError",
+    "datasets",
+    "diagnose",
     "limits",
     "pad_collate",
+    "preview",
+    "profile",
     "rng",
+    "show",
     "skimage",
     "transforms",
 ]

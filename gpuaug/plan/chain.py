@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import ceil, floor
+from math import ceil, floor, hypot
 
 from gpuaug.plan import geometry
 from gpuaug.plan.colour import Colour, Values, recolour
@@ -135,7 +135,7 @@ class Chain:
         interpolation = self.interpolation
         if nearest or exact or (filter_ and not self.warped):
             interpolation = "nearest"
-        borders = self._visible_borders() if self.borders else ()
+        borders = self._visible_borders(shrunk=filter_ is not None) if self.borders else ()
         return Resample(
             window, region, middle, filter_, matrix, interpolation, self.edge, size, ceiling,
             colour, borders,
@@ -183,13 +183,14 @@ class Chain:
         region = (left - window[0], top - window[1], right - window[0], bottom - window[1])
         return window, region, (height, width), compose(to_middle, self.backward)
 
-    def _visible_borders(self) -> tuple[Border, ...]:
+    def _visible_borders(self, shrunk: bool) -> tuple[Border, ...]:
         visible = []
         for to_frame, (left, top, right, bottom), fill in self.borders:
             a, b, d, e = geometry.linear_part(to_frame, self.size)
             # After a shrink, an edge one frame pixel wide would be jagged: widen it to one of ours.
-            x, y = max(1.0, (a * a + b * b) ** 0.5), max(1.0, (d * d + e * e) ** 0.5)
-            if x + y > 2 + _TINY and not self.labels:
+            x, y = hypot(a, b), hypot(d, e)
+            if shrunk and (x > 1 + _TINY or y > 1 + _TINY):
+                x, y = max(x, 1.0), max(y, 1.0)
                 to_frame = compose((1 / x, 0.0, 0.0, 0.0, 1 / y, 0.0), to_frame)
                 left, top, right, bottom = left / x, top / y, right / x, bottom / y
             seen = reach(to_frame, self.size, 0.5)

@@ -12,7 +12,7 @@ from gpuaug._errors import Misuse
 from gpuaug.plan import colour as colours
 from gpuaug.plan.chain import Chain
 from gpuaug.plan.colour import Colour, Values
-from gpuaug.plan.geometry import Size
+from gpuaug.plan.geometry import Size, magnification
 from gpuaug.plan.ops import Barrier, Cast, Displace, Fill, Op, PixelOp, Quantize, Warp
 from gpuaug.plan.program import Program, Resample, Step
 
@@ -53,7 +53,7 @@ def fuse_map(ops: Iterable[Op], size: Size, channels: int, fill: float, labels: 
         if type(op) is Warp or type(op) is Displace:
             given = None if op.fill is None else op.fill.mask if labels else op.fill.depth
             values = (fill if given is None else given,) * channels
-            if type(op) is Warp:
+            if isinstance(op, Warp):
                 fusion.warp(op, values)
             else:
                 fusion.displace(op, values)
@@ -75,6 +75,11 @@ class _Fusion:
     def warp(self, op: Warp, fill: Values) -> None:
         if not self.chain.accepts(op):
             self.end_pass()
+            enlarges = min(magnification(op.backward, op.size)) >= 1
+            if enlarges and op.fill is None and op.antialias == "bilinear":
+                op = op._replace(
+                    antialias=None
+                )  # The same pixels as a warp, which `_joined` takes.
         self.chain.add(op, fill)
 
     def displace(self, op: Displace, fill: Values) -> None:

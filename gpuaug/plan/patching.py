@@ -26,8 +26,10 @@ def on_patch(
     """`step` for an input of `size` whose point (x, y) is (left + x * step_x, top + y * step_y)."""
     x0, y0, x1, y1 = step.window
     if step_x == 1 == step_y:
-        x, y = int(left), int(top)
-        return Resample((x0 - x, y0 - y, x1 - x, y1 - y), *step[1:]) if x or y else step
+        if not (left or top):
+            return step
+        across, down = int(left), int(top)
+        return Resample((x0 - across, y0 - down, x1 - across, y1 - down), *step[1:])
     first_x, last_x = _nearest_span((x0 - left) / step_x, (x1 - left) / step_x, size[1])
     first_y, last_y = _nearest_span((y0 - top) / step_y, (y1 - top) / step_y, size[0])
     window = (first_x, first_y, last_x, last_y)

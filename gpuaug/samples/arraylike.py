@@ -188,7 +188,8 @@ class ArrayLike(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         target = options.pop("out") if options.get("out", (None,))[0] is self else None
-        result = None if method != "__call__" or options else self._linear(ufunc, inputs)
+        plain = method == "__call__" and not options
+        result = self._linear(ufunc, inputs, in_place=target is not None) if plain else None
         if result is None:
             use = f"numpy.{ufunc.__name__}"
             result = getattr(ufunc, method)(*_arrays(inputs, use), **_arrays(options, use))
@@ -199,7 +200,7 @@ class ArrayLike(NDArrayOperatorsMixin):
         self.__dict__ = result.__dict__
         return self
 
-    def _linear(self, ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
+    def _linear(self, ufunc: np.ufunc, inputs: tuple[Any, ...], in_place: bool) -> Any:
         """The recorded result of a ufunc that only scales and shifts values, or None."""
         if ufunc is np.negative:
             ufunc, inputs = np.multiply, (self, -1)
@@ -225,7 +226,9 @@ class ArrayLike(NDArrayOperatorsMixin):
             np.multiply: lambda: (numbers, 0),
             np.true_divide: lambda: (1 / numbers, 0),
         }[ufunc]()
-        step = forms.Arithmetic(scale, offset, operand if np.isscalar(operand) else values.copy())
+        step = forms.Arithmetic(
+            scale, offset, operand if np.isscalar(operand) else values.copy(), in_place
+        )
         return self._step(step, _floating=True, _revalued=True)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from gpuaug._errors import SampleError
 from gpuaug.samples import nest
-from gpuaug.samples.annotations import Annotation, Boxes
+from gpuaug.samples.annotations import Annotation, Boxes, Keypoints
 from gpuaug.samples.jobs import Job
 from gpuaug.samples.leaves import Depth, Mask, Masks
 from gpuaug.samples.marking import Marked, Slot
@@ -27,6 +27,14 @@ class _Rows(list[Any]):
 ROLE = "_gpuaug_role"
 """The attribute by which a batch's tensors tell MixUp and its kin what they are. See `_role`."""
 
+LOOK = "_gpuaug_look"
+"""The attribute by which a tensor tells `gpuaug.show` how to draw it. See `_look`."""
+
+latest_looks: dict[Path, tuple[Any, ...]] = {}
+"""The last look at each place in a sample, for tensors that were rebuilt and so lost theirs."""
+
+_MOST_LOOKS = 256
+
 
 def filled(sample: Marked) -> Any:
     """One sample with tensors for its leaves, as a user's `collate_fn` gets it."""
@@ -35,10 +43,16 @@ def filled(sample: Marked) -> Any:
 
 def _slot_value(slot: Slot) -> Any:
     values = []
-    for result in slot.results:
+    for view, result in enumerate(slot.results):
         value = _pixels(result, slot) if isinstance(result, Job) else result
         value = _Rows(value) if isinstance(value, list) else value
         setattr(value, KIND, _kind(slot))
+        if slot.leaf is not None:
+            # Rows of one rendered tensor share a look, so it is worked out once.
+            owner = result.batch if isinstance(result, Job) else value
+            look = getattr(owner, LOOK, None) or _look(slot, slot, view)
+            setattr(owner, LOOK, look)
+            setattr(value, LOOK, look)
         values.append(value)
     return tuple(values) if slot.viewed else values[0]
 
@@ -72,12 +86,14 @@ class _Collation:
         paths = {slot.path for sample in samples for slot in sample.slots}
         self.ways_to_slots = {path[:depth] for path in paths for depth in range(len(path) + 1)}
 
-    def column(self, values: list[Any], path: Path) -> Any:
+    def column(self, values: Any, path: Path) -> Any:
         first = values[0]
         if isinstance(first, Slot):
             return self._slots(values, path)
         if path not in self.ways_to_slots:
             return self._plain(values, path)
+        if Slot in (kinds := [type(value) for value in values]):
+            raise self._unlike(kinds.index(Slot), path)
         parts = [nest.entries(value) for value in values]
         keys = parts[0][0] if parts[0] else ()
         rows = []
@@ -86,13 +102,14 @@ class _Collation:
                 raise self._unlike(row, path)
             rows.append(part[1] if part[0] == keys else [value[key] for key in keys])
         columns = [
-            self.column([row[position] for row in rows], (*path, key))
-            for position, key in enumerate(keys)
+            # torch leaves strings in a tuple within a sequence, and in a list elsewhere.
+            self.column(values if isinstance(first, tuple | list) else list(values), (*path, key))
+            for key, values in zip(keys, zip(*rows, strict=True), strict=True)
         ]
         # A plain tuple comes back as a list, as it does from torch.
         return columns if type(first) is tuple else nest.rebuild(first, keys, columns)
 
-    def _plain(self, values: list[Any], path: Path) -> Any:
+    def _plain(self, values: Any, path: Path) -> Any:
         first = values[0]
         if hasattr(type(first), "__dataclass_fields__"):
             self.ways_to_slots.add(path)
@@ -115,8 +132,10 @@ class _Collation:
         views = [self._view(slots, view) for view in range(len(first.results))]
         if first.leaf is not None:
             role = _role(slots)
-            for view in views:
-                for tensor in view if isinstance(view, list) else (view,):
+            for view, column in enumerate(views):
+                tensors = column if isinstance(column, list) else [column]
+                setattr(tensors[0], LOOK, _look(first, slots[-1], view))
+                for tensor in tensors:
                     setattr(tensor, ROLE, role)
         return tuple(views) if first.viewed else views[0]
 
@@ -180,6 +199,31 @@ def _role(slots: list[Slot]) -> tuple[Any, ...]:
         return ("points",)
     fields = set.intersection(*({key for key, _ in slot.fields} for slot in slots))
     return "boxes", first.leaf._format, first.leaf._relative, tuple(fields), first.viewed
+
+
+def _look(slot: Slot, other: Slot, view: int) -> tuple[Any, ...]:
+    """A kind of leaf, its geometry, and how to read its values. Plain, so that it can be saved.
+
+    Arithmetic that `other` sample does not share is augmentation, and is not there to be undone.
+    """
+    leaf, geometry = slot.leaf, (slot.group, view)
+    look: tuple[Any, ...]
+    if isinstance(leaf, Boxes):
+        look = "boxes", geometry, leaf._format, bool(leaf._relative)
+    elif isinstance(leaf, Mask):
+        look = "mask", geometry, float(leaf._fill)
+    elif isinstance(leaf, Keypoints):
+        look = "points", geometry
+    elif isinstance(leaf, Masks | Depth):
+        look = "masks" if isinstance(leaf, Masks) else "depth", geometry
+    else:
+        job, shared = slot.results[view], other.results[view].value_steps()
+        steps = tuple(step for step in job.value_steps() if step in shared)
+        look = "image", geometry, steps, job.origin[0].kind in "ub"
+    if len(latest_looks) > _MOST_LOOKS:
+        latest_looks.clear()
+    latest_looks[(*slot.path, view) if slot.viewed else slot.path] = look
+    return look
 
 
 def _same_kind(slot: Slot, other: Slot) -> bool:

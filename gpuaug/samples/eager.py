@@ -9,7 +9,7 @@ import torch
 
 from gpuaug.plan.colour import then, unchanged
 from gpuaug.plan.fuse import fuse_map
-from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.ops import Op, PixelOp
 from gpuaug.plan.program import Resample
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.forms import arranged, form_of
@@ -63,8 +63,8 @@ def shape_of(track: Track) -> tuple[int, ...]:
 def as_labels(track: Track) -> np.ndarray | None:
     """An image's values with nearest sampling, or None if its steps leave them as stored."""
     assert track.opened is not None
-    geometry_only = [op for op in track.ops if not isinstance(op, PixelOp)]
-    job = make_job(track._replace(ops=geometry_only), torch.float32, "own")
+    linear_only: list[Op] = [op for op in track.ops if not isinstance(op, PixelOp)]
+    job = make_job(track._replace(ops=linear_only), torch.float32, "own")
     values = unchanged(track.opened.channels)
     for step in job.program.steps:
         if isinstance(step, Resample) and step.colour:

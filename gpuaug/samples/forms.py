@@ -171,6 +171,7 @@ class Arithmetic(NamedTuple):
     scale: Any
     offset: Any
     operand: Any
+    in_place: bool
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
         form = current_form(plan)
@@ -185,7 +186,7 @@ class Arithmetic(NamedTuple):
                 plan.source,
             )
         scale, offset = (tuple(np.ravel(v).astype(float).tolist()) for v in self[:2])
-        dtype = np.result_type(form.dtype, self.operand)
+        dtype = form.dtype if self.in_place else np.result_type(form.dtype, self.operand)
         dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
         gain, shift = form.gain * scale[0], form.shift * scale[0] + offset[0]
         plan.ops += (Colour(scale, offset), Form(form.axes, form.channels, dtype, gain, shift))

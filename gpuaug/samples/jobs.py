@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.plan.fuse import Units, fuse_image, fuse_map
+from gpuaug.plan.colour import Colour
+from gpuaug.plan.fuse import Units, fuse_image, fuse_map, peak_of
+from gpuaug.plan.ops import Cast, Op
 from gpuaug.plan.patching import coarsest_reduction, on_patch
 from gpuaug.plan.program import Program, Resample
 from gpuaug.samples.leaves import Depth, Image, Mask, check_label_fits
@@ -25,9 +27,11 @@ class Job:
     The backend sets `batch` to a (B, C, H, W) tensor and `row` to this job's place in it.
     """
 
-    __slots__ = ("batch", "column", "dtype", "name", "program", "row", "source")
+    __slots__ = ("batch", "column", "dtype", "name", "origin", "program", "row", "source")
     batch: torch.Tensor
     row: int
+    origin: tuple[np.dtype, Sequence[Op]]
+    """For an image: its stored type, and the operations that `program` was fused from."""
 
     def __init__(
         self, source: Opened, program: Program, dtype: torch.dtype, column: Hashable = None
@@ -54,6 +58,22 @@ class Job:
             self._check_labels(pixels)
         return pixels, on_patch(step, (pixels.shape[0], pixels.shape[1]), *placing)
 
+    def value_steps(self) -> tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]:
+        """Each (scale, offset) that took an image from [0, 1] to the values it is rendered in."""
+        if self.program.peak or self.dtype == torch.uint8:
+            return ()
+        stored, ops = self.origin
+        peak = peak_of(stored)
+        steps = [Colour((peak or 1,))]
+        for op in ops:
+            if type(op) is Cast:
+                steps += [Colour(((op.peak or 1) / (peak or 1),))] * op.scale
+                peak = op.peak
+            elif type(op) is Colour:
+                steps += [op] * (min(op.scale) > 0)  # An inversion is part of the picture.
+                peak = None
+        return tuple((tuple(map(float, s.scale)), tuple(map(float, s.offset))) for s in steps)
+
     def _check_labels(self, pixels: Any) -> None:
         if not isinstance(pixels, np.ndarray) or self.dtype.is_floating_point:
             return
@@ -74,7 +94,9 @@ def make_job(track: Track, dtype: torch.dtype, units: Units, column: Hashable = 
     assert opened is not None
     if isinstance(leaf, Image):
         program = fuse_image(ops, start, opened.channels, opened.dtype, units)
-        return Job(opened, program, dtype, column)
+        job = Job(opened, program, dtype, column)
+        job.origin = opened.dtype, ops
+        return job
     if isinstance(leaf, Mask):
         program = fuse_map(ops, start, 1, leaf._fill, labels=True)
         for step in program.steps:

@@ -72,8 +72,8 @@ class _PadCollate:
             padded = first.new_empty((len(values), *first.shape[:-2], *size))
             if first.ndim == 3 and first.stride(0) == 1 < len(first):
                 padded = torch.empty_like(padded, memory_format=torch.channels_last)
-            for channel, value in enumerate(fill):
-                (padded[:, channel] if len(fill) > 1 else padded).fill_(value)
+            for channel, level in enumerate(fill):
+                (padded[:, channel] if len(fill) > 1 else padded).fill_(level)
         for target, value in zip(padded, values, strict=True):
             target[..., : value.shape[-2], : value.shape[-1]] = value
         return padded

@@ -108,6 +108,13 @@ def _flag(value: Any) -> bool | None:
     return None if value is None else bool(value)
 
 
+def _is_float_file(image: Image) -> bool:
+    # These formats hold no floats, so their headers are not waited for.
+    source = image._source
+    usual = isinstance(source, str) and source.lower().endswith((".png", ".jpg", ".jpeg"))
+    return not usual and image.dtype.kind == "f"
+
+
 def _homography(inverse_map: Any) -> np.ndarray | None:
     owner = getattr(inverse_map, "__self__", None)
     is_inverse = getattr(inverse_map, "__name__", "") == "inverse"
@@ -157,13 +164,9 @@ class _Call:
     def _holds_floats(self) -> bool:
         if isinstance(self.image, np.ndarray):
             return self.image.dtype.kind == "f"
-        return isinstance(self.image, Image) and (self.image._floating or self._is_float_file())
-
-    def _is_float_file(self) -> bool:
-        # Only these formats hold floats, so the others are not waited for.
-        source = self.image._source
-        usual = isinstance(source, str) and source.lower().endswith((".png", ".jpg", ".jpeg"))
-        return not usual and self.image.dtype.kind == "f"
+        return isinstance(self.image, Image) and (
+            self.image._floating or _is_float_file(self.image)
+        )
 
     def options(self) -> steps.Options:
         given = self.arguments

@@ -13,13 +13,17 @@ from gpuaug.backends.cpu.layout import Pixels, pack
 from gpuaug.backends.pixels import run_pixel_op
 from gpuaug.backends.sampling import displace
 from gpuaug.plan.ops import Displace
-from gpuaug.plan.program import Resample
+from gpuaug.plan.program import Resample, Step
 from gpuaug.samples.jobs import Job
 
 _UINT8, _FLOAT32, _INT64 = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.int64)
 _LIKE = {dtype: dtype.type(0) for dtype in (_UINT8, _FLOAT32, _INT64)}
-_WRITABLE_IMAGES = {torch.float32: _FLOAT32, torch.uint8: _UINT8}
-_WRITABLE_LABELS = {torch.int64: _INT64, torch.uint8: _UINT8, torch.float32: _FLOAT32}
+_WRITABLE_IMAGES: dict[torch.dtype, np.dtype] = {torch.float32: _FLOAT32, torch.uint8: _UINT8}
+_WRITABLE_LABELS: dict[torch.dtype, np.dtype] = {
+    torch.int64: _INT64,
+    torch.uint8: _UINT8,
+    torch.float32: _FLOAT32,
+}
 
 
 def render(job: Job, target: Pixels) -> float:
@@ -32,21 +36,29 @@ def render(job: Job, target: Pixels) -> float:
         return decoding
     if not isinstance(pixels, np.ndarray):
         pixels = pixels.cpu().numpy()
-    for following in program.steps[1:]:
-        if step is not None:
-            planes = _into_new_planes(pixels, step)
-        step = following if isinstance(following, Resample) else None
-        if isinstance(following, Displace):
-            planes = displace(planes, [following])
-        elif not isinstance(following, Resample):
-            planes = run_pixel_op(planes, [following])
-        pixels = planes[0].numpy().transpose(1, 2, 0)
+    if len(program.steps) > 1:
+        pixels, step = _all_but_last(pixels, (step, *program.steps[1:]))
     dtype = (_WRITABLE_LABELS if program.labels else _WRITABLE_IMAGES).get(job.dtype)
     if dtype is None:
         job.batch[job.row].copy_(_into_new_planes(pixels, step)[0])
     else:
         _resample(pixels, step, target, dtype)
     return decoding
+
+
+def _all_but_last(pixels: np.ndarray, steps: tuple[Step, ...]) -> tuple[np.ndarray, Resample]:
+    """The HWC input of the last step, and that step."""
+    *earlier, last = steps
+    for step in earlier:
+        if isinstance(step, Resample):
+            planes = _into_new_planes(pixels, step)
+        elif isinstance(step, Displace):
+            planes = displace(planes, [step])
+        else:
+            planes = run_pixel_op(planes, [step])
+        pixels = planes[0].numpy().transpose(1, 2, 0)
+    assert isinstance(last, Resample)
+    return pixels, last
 
 
 def _into_new_planes(pixels: np.ndarray, step: Resample) -> torch.Tensor:

@@ -31,7 +31,7 @@ def resize(source: Pixels, packed: np.ndarray, middle: np.ndarray, like: Any) ->
     columns = axis_taps(packed[REGION], packed[REGION + 2], width, source.width, code)
     rows = axis_taps(packed[REGION + 1], packed[REGION + 3], height, source.height, code)
     target = Pixels(
-        np.int64(middle.ctypes.data), height, width, channels,
+        int(np.int64(middle.ctypes.data)), height, width, channels,
         width * channels * item, channels * item, item,
     )  # fmt: skip
     # Quads overhang the last pixel by up to three lanes.

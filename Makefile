@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The releases that the tests run with by default. gpuaug itself takes any torch from 2.11 on.
+TORCH := torch==2.14.1 torchvision==0.29.1
+COLAB := 'torch==2.11.*' 'torchvision==0.26.*' 'triton==3.6.*' 'numpy==2.1.*' 'numba==0.61.*' \
+	'pillow==11.3.*'
+PYTEST := -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test lint bench test-colab test-newest
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python $(PYTEST)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@
+
+# Colab's versions go in first. Installing gpuaug must then leave every one of them as it is.
+test-colab: PYTHON = python3.13
+test-colab:
+	$(PYTHON) -m venv .venv-colab
+	.venv-colab/bin/pip install -q $(COLAB) 'opencv-python-headless==4.*'
+	.venv-colab/bin/pip freeze --exclude-editable > .venv-colab/before.txt
+	.venv-colab/bin/pip install -q -e .
+	.venv-colab/bin/pip freeze > .venv-colab/after.txt
+	! grep -vxFf .venv-colab/after.txt .venv-colab/before.txt
+	.venv-colab/bin/pip install -q $(COLAB) 'opencv-python-headless==4.*' -e '.[dev]'
+	.venv-colab/bin/python $(PYTEST)
+	.venv-colab/bin/pip install -q $(COLAB) 'opencv-python-headless==5.*'
+	.venv-colab/bin/python $(PYTEST)
+
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --upgrade torch torchvision
+	.venv-newest/bin/pip install -q -e '.[dev]'
+	.venv-newest/bin/python $(PYTEST)
