@@ -34,7 +34,7 @@ class Strict(TorchDispatchMode):
 
 @pytest.fixture
 def run_without_data(monkeypatch):
-    """Runs jobs on "meta" or on fake "cuda". Pinning needs a driver, so uploads are stood in for."""
+    """Runs jobs on "meta" or on fake "cuda". Uploads are stood in for: pinning needs a driver."""
     real_send = transfer.send
 
     def send(arrays, device, dtypes=None):

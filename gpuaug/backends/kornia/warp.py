@@ -32,7 +32,8 @@ def warp(middles: Sequence[Tensor], steps: Sequence[Resample], finite: bool) -> 
     if picks_pixels(step):
         x, y = _whole_points(matrices, step.size, device)
         return sampling.pick(middles, x, y, step.edge)
-    if step.interpolation == "bilinear" and step.edge == "edge" and finite:
+    # grid_sample spreads a NaN through a weight of zero, and on MPS may lack this padding.
+    if step.interpolation == "bilinear" and step.edge == "edge" and finite and device.type != "mps":
         return _bilinear(middles, matrices, step.size)
     x, y = _points(matrices, step.size, device)
     samples = sampling.interpolate(middles, x, y, step.interpolation, step.edge)

@@ -65,7 +65,7 @@ def test_a_hang_or_a_kill_decides_nothing(probe_acts, monkeypatch, act):
     [
         ("_recolour", lambda real: lambda *a: real(*a).flip(1), "from the CPU's result"),
         ("_recolour", lambda real: lambda *a: real(*a) * torch.nan, "nan/255"),
-        ("warp", lambda real: lambda *a: real(*a).roll(1, 3), "from the CPU's result"),
+        ("warp", lambda real: lambda *a: real(*a).roll(1, 3), "the CPU's"),
         ("paint", lambda real: lambda p, *a: p.is_floating_point() and real(p, *a), "CPU's ids"),
         ("middles", lambda real: lambda *a: 1 / 0, "ZeroDivisionError"),
     ],
