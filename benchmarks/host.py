@@ -1,0 +1,131 @@
+"""What a sample costs the host besides its pixels, and how long a second start takes.
+
+    python -m benchmarks.host
+
+On one thread, with the files in memory, it times `__getitem__` with marking, then drawing and
+fusing, then collating, against decoding the same files whole with gpuaug's decoder. Reading the
+header counts as decoding. The loader's queues and threads are not in it; the cached rows of
+`python -m benchmarks` include them. Starts are timed in fresh processes, from building the loader
+to its first batch, with the compiled kernels on disk.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from benchmarks import inputs
+from gpuaug._machine import usable_cores
+from gpuaug.cli.benchmarking import options, report
+from gpuaug.cli.benchmarking.contenders import ours
+from gpuaug.cli.benchmarking.loaders import gpuaug_transform, leaves
+from gpuaug.cli.benchmarking.race import race
+from gpuaug.cli.benchmarking.workloads import WORKLOADS, Task
+from gpuaug.samples.collate import collate
+from gpuaug.samples.marking import mark
+from gpuaug.samples.planning import plan_sample
+from gpuaug.storage import codecs
+from gpuaug.storage.store import Store
+
+TARGET_SHARE = 1 / 20
+_HOST_STAGES = ("mark", "draw and fuse", "collate")
+
+
+def _time_batch(
+    batch: Sequence[Sequence[str]], transform: Any, store: Store, number: int
+) -> dict[str, float]:
+    began = perf_counter()
+    samples = [mark((*leaves(*files), row), None) for row, files in enumerate(batch)]
+    wanted = [sample.files() for sample in samples]
+    seconds = {"mark": perf_counter() - began}
+
+    opened = [{key: store.request(*file).open() for key, file in w.items()} for w in wanted]
+    began = perf_counter()
+    jobs = [
+        plan_sample(sample, files, transform, b"%d/%d" % (number, row), torch.float32)
+        for row, (sample, files) in enumerate(zip(samples, opened, strict=True))
+    ]
+    seconds["draw and fuse"] = perf_counter() - began
+
+    _place(jobs)
+    began = perf_counter()
+    collate(samples, range(len(samples)), torch.contiguous_format)
+    seconds["collate"] = perf_counter() - began
+
+    encoded = [(Path(path).read_bytes(), how) for w in wanted for path, how, *_ in w.values()]
+    began = perf_counter()
+    for data, reading in encoded:
+        codecs.decode(data, codecs.read_header(data), reading)
+    seconds["decode"] = perf_counter() - began
+    return {stage: total / len(batch) for stage, total in seconds.items()}
+
+
+def _place(jobs: list[list[Any]]) -> None:
+    """Give each job its row of a batch, as a backend does."""
+    for column in zip(*jobs, strict=True):
+        program = column[0].program
+        batch = torch.empty(len(column), program.channels, *program.size, dtype=column[0].dtype)
+        for row, job in enumerate(column):
+            job.batch, job.row = batch, row
+
+
+def host_cost(task: Task, seconds: float) -> dict[str, Any]:
+    """Each stage's seconds per sample in the median batch."""
+    transform, store = gpuaug_transform(task.workload), Store(None, torch.device("cpu"))
+    stream = itertools.cycle(task.samples)
+    batches = (list(itertools.islice(stream, task.batch_size)) for _ in itertools.count())
+    try:
+        _time_batch(next(batches), transform, store, 0)
+        timed: list[dict[str, float]] = []
+        deadline = perf_counter() + seconds
+        while not timed or perf_counter() < deadline:
+            timed.append(_time_batch(next(batches), transform, store, len(timed) + 1))
+    finally:
+        store.close()
+    stages = {stage: statistics.median(batch[stage] for batch in timed) for stage in timed[0]}
+    share = sum(stages[stage] for stage in _HOST_STAGES) / stages["decode"]
+    return {"seconds_per_sample": stages, "share": share, "met": share <= TARGET_SHARE}
+
+
+def second_start(task: Task) -> float:
+    for _ in range(2):  # The first compiles whatever is not on disk yet.
+        (result,) = race([ours("auto", "cpu")], task, rounds=0, seconds=1e-3)
+    if result.first_batch_seconds is None:
+        raise SystemExit(f"gpuaug did not start: {result.not_measured}")
+    return result.first_batch_seconds
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.host", description=__doc__)
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["photos", "streets"])
+    parser.add_argument("--seconds", type=options.duration, default=3.0)
+    parser.add_argument("--no-start", action="store_true", help="leave out the second start")
+    parser.add_argument("--json", type=options.output_file, metavar="FILE")
+    inputs.add_arguments(parser)
+    arguments = parser.parse_args(argv)
+    costs, rows = {}, []
+    for workload in arguments.workload:
+        samples = inputs.samples_for(workload, arguments)
+        task = Task(workload, samples, WORKLOADS[workload].batch_size, usable_cores())
+        cost = costs[workload] = host_cost(task, arguments.seconds)
+        start = cost["second_start_seconds"] = None if arguments.no_start else second_start(task)
+        row = [workload, *(f"{1e6 * each:,.1f}" for each in cost["seconds_per_sample"].values())]
+        row += [f"{cost['share']:.1%}", "yes" if cost["met"] else "NO"]
+        rows.append([*row, report.NOT_MEASURED if start is None else f"{start:.2f}"])
+    heads = ["workload", *(f"{stage}, µs" for stage in (*_HOST_STAGES, "decode"))]
+    heads += ["share", f"at most {TARGET_SHARE:.0%}", "second start, s"]
+    print(report.table(heads, rows))
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"machine": report.machine(), "costs": costs}))
+
+
+if __name__ == "__main__":
+    main()

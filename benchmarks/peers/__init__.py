@@ -1,0 +1,1 @@
+"""The workloads in other libraries, each written as its own documentation advises."""

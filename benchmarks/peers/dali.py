@@ -1,0 +1,96 @@
+"""A hand-written DALI pipeline: its own reader and random numbers, and no Python per sample.
+
+Photos are cropped while they are decoded. Streets take one warp straight to the crop, which does
+not antialias. Batches reach torch without a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+from nvidia.dali import fn, pipeline_def, types
+
+from gpuaug.cli.benchmarking import workloads as work
+from gpuaug.cli.benchmarking.workloads import Epochs, Rota, Task
+
+_QUEUE_DEPTH = 2
+
+
+def with_dali(task: Task, device: str) -> Epochs:
+    card = torch.cuda.current_device() if device == "cuda" else None
+    pipeline = define(task, "cpu" if card is None else "mixed", card)
+    pipeline.build()
+    is_started = False
+
+    def epoch(batches: int) -> Iterator[Sequence[torch.Tensor]]:
+        nonlocal is_started
+        # The reader never stops, so the queue was filled between rounds, off the clock.
+        for _ in range(_QUEUE_DEPTH if is_started else 0):
+            pipeline.run()
+        is_started = True
+        for _ in range(batches):
+            images, *masks = (torch.from_dlpack(part.as_tensor()) for part in pipeline.run())
+            yield images, *(mask[..., 0].long() for mask in masks)
+
+    return epoch
+
+
+def define(task: Task, decoder: str, card: int | None) -> Any:
+    graph = {"eval": _eval, "streets": _streets}.get(task.workload, _photos)
+    return pipeline_def(graph)(
+        task,
+        decoder,
+        batch_size=task.batch_size,
+        num_threads=task.cores,
+        device_id=card,
+        prefetch_queue_depth=_QUEUE_DEPTH,
+        exec_dynamic=True,
+    )
+
+
+def _read(task: Task, column: int) -> Any:
+    files = [task.samples[index][column] for index in Rota(len(task.samples))]
+    return fn.readers.file(files=files)[0]
+
+
+def _normalized(images: Any, **options: Any) -> Any:
+    mean, std = ([255 * value for value in values] for values in (work.MEAN, work.STD))
+    return fn.crop_mirror_normalize(images, mean=mean, std=std, output_layout="CHW", **options)
+
+
+def _photos(task: Task, decoder: str) -> Any:
+    images = fn.decoders.image_random_crop(
+        _read(task, 0),
+        device=decoder,
+        random_area=work.CROP_AREA,
+        random_aspect_ratio=work.CROP_ASPECT,
+    )
+    angle = fn.random.uniform(range=(-work.PHOTO_DEGREES, work.PHOTO_DEGREES))
+    images = fn.rotate(fn.resize(images, size=task.size), angle=angle, keep_size=True, fill_value=0)
+    return _normalized(images, mirror=fn.random.coin_flip())
+
+
+def _eval(task: Task, decoder: str) -> Any:
+    images = fn.decoders.image(_read(task, 0), device=decoder)
+    return _normalized(fn.resize(images, resize_shorter=work.EVAL_SIDE), crop=task.size)
+
+
+def _streets(task: Task, decoder: str) -> Any:
+    images = fn.decoders.image(_read(task, 0), device=decoder)
+    masks = fn.decoders.image(_read(task, 1), device=decoder, output_type=types.GRAY)
+    with PIL.Image.open(task.samples[0][0]) as first:
+        (width, height), (rows, columns) = first.size, task.size
+    centre, zoom = (width / 2, height / 2), fn.random.uniform(range=work.STREET_ZOOM)
+    angle = fn.random.uniform(range=(-work.STREET_DEGREES, work.STREET_DEGREES))
+    shift = [fn.random.uniform(range=(-room, 0)) for room in (width - columns, height - rows)]
+    forward = fn.transforms.rotation(angle=angle, center=centre)
+    forward = fn.transforms.scale(forward, scale=fn.stack(zoom, zoom), center=centre)
+    forward = fn.transforms.translation(forward, offset=fn.stack(*shift))
+    mirror = fn.stack(fn.random.uniform(values=(-1.0, 1.0)), types.Constant(1.0, device="cpu"))
+    forward = fn.transforms.scale(forward, scale=mirror, center=(columns / 2, rows / 2))
+    warp = {"matrix": forward, "size": task.size, "inverse_map": False, "fill_value": 0}
+    masks = fn.warp_affine(masks, interp_type=types.INTERP_NN, **warp)
+    return _normalized(fn.warp_affine(images, **warp)), masks

@@ -1,0 +1,89 @@
+"""kornia's augmentation modules, on whole batches.
+
+They need images of one size, so each photo is first cut out as uint8 and resized alone, without
+antialiasing, as kornia's `RandomResizedCrop` would. On the CPU everything runs in the workers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import kornia
+import kornia.augmentation as K
+import torch
+from torch.utils.data import BatchSampler, default_collate
+from torchvision.io import decode_image
+
+from gpuaug.cli.benchmarking import workloads as work
+from gpuaug.cli.benchmarking.loaders import Mapped, in_workers
+from gpuaug.cli.benchmarking.workloads import Epochs, Rota, Task, epochs_of
+
+
+def with_kornia(task: Task, device: str) -> Epochs:
+    """From files. For a GPU the workers only decode and bring images to one size."""
+    dataset = Mapped(task.samples, functools.partial(_read_and_fit, task.workload))
+    modules = _modules(task)
+    if device == "cpu":
+        return in_workers(task, dataset, collate_fn=functools.partial(_finish, modules))
+    epochs, modules = in_workers(task, dataset, pin_memory=True), modules.to(device)
+    return lambda batches: (
+        _augment(modules, *(part.to(device, non_blocking=True) for part in batch))
+        for batch in epochs(batches)
+    )
+
+
+def on_decoded_pixels(task: Task, device: str) -> Epochs:
+    """From uint8 images that are on the device already."""
+    samples = [[part.to(device) for part in _read(*files)] for files in task.samples]
+    rota, modules = Rota(len(samples)), _modules(task).to(device)
+    indices = epochs_of(BatchSampler(rota, task.batch_size, False), rota, task.batch_size)
+
+    def epoch(batches: int) -> Iterator[Sequence[torch.Tensor]]:
+        for batch in indices(batches):
+            yield _finish(modules, [_fit(task.workload, *samples[index]) for index in batch])
+
+    return epoch
+
+
+def _modules(task: Task) -> K.AugmentationSequential:
+    steps, keys = [], ["input"]
+    if task.workload == "streets":
+        turn = K.RandomAffine(work.STREET_DEGREES, scale=work.STREET_ZOOM, p=1)
+        steps, keys = [turn, K.RandomCrop(task.size), K.RandomHorizontalFlip()], ["input", "mask"]
+    elif task.workload != "eval":
+        steps = [K.RandomRotation(work.PHOTO_DEGREES, p=1), K.RandomHorizontalFlip()]
+    # In levels, which spares a pass that only divides by 255.
+    normalize = K.Normalize(255 * torch.tensor(work.MEAN), 255 * torch.tensor(work.STD))
+    return K.AugmentationSequential(*steps, normalize, data_keys=keys)
+
+
+def _read(image: str, mask: str | None = None) -> list[torch.Tensor]:
+    return [decode_image(image, "RGB"), *([decode_image(mask)] if mask else [])]
+
+
+def _read_and_fit(workload: str, *files: str) -> Sequence[torch.Tensor]:
+    return _fit(workload, *_read(*files))
+
+
+def _fit(workload: str, image: torch.Tensor, *mask: torch.Tensor) -> Sequence[torch.Tensor]:
+    size, (_, height, width) = work.WORKLOADS[workload].size, image.shape
+    if workload == "streets":
+        return image, *mask
+    if workload == "eval":
+        image = kornia.geometry.resize(image.float(), work.eval_size(height, width))
+        return (image[:, *work.centre_window(image.shape[1:], size)],)
+    return (kornia.geometry.resize(image[:, *work.random_window(height, width)].float(), size),)
+
+
+def _finish(modules: Any, samples: list[Any]) -> Sequence[torch.Tensor]:
+    return _augment(modules, *default_collate(samples))
+
+
+@torch.no_grad()
+def _augment(modules: Any, images: Any, masks: Any = None) -> Sequence[torch.Tensor]:
+    if masks is None:
+        return (modules(images.float()),)
+    images, masks = modules(images.float(), masks.float())
+    return images, masks[:, 0].long()

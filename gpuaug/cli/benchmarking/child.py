@@ -1,0 +1,168 @@
+"""The process in which one contender runs. Orders and replies are lines of JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import json
+import math
+import os
+import pkgutil
+import re
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from gpuaug.cli.benchmarking.contenders import Contender
+from gpuaug.cli.benchmarking.workloads import MEAN, STD, Task
+
+_FEWEST_WAVES = 4
+_LONGEST_OVERRUN = 2.5
+
+
+class Runner:
+    """An epoch is a number of waves, each a batch for every core, so that no worker idles."""
+
+    def __init__(self) -> None:
+        self._waves = 1
+
+    def load(self, contender: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
+        self._contender, self._task = Contender(**contender), Task(**task)
+        self._build = pkgutil.resolve_name(self._contender.builder)
+        for name in self._contender.needs:
+            module = importlib.import_module(name)
+            if name.startswith("skimage."):  # It puts off each import until the first use.
+                inspect.getmembers(module)
+        return {}
+
+    def warm_up(self, seconds: float, picture: str | None) -> dict[str, Any]:
+        """Start, fill any cache, and choose the length of an epoch that lasts about `seconds`."""
+        task, began = self._task, time.perf_counter()
+        self._epochs = self._build(task, **self._contender.options)
+        images = len(task.samples) if self._contender.cached else 1
+        batches = iter(self._epochs(max(task.cores, math.ceil(images / task.batch_size))))
+        first = next(batches)
+        self._synchronize()
+        waited = time.perf_counter() - began
+        if self._contender.augments:
+            check_batch(first, task, self._contender.device)
+            if picture:
+                draw_batch(first).save(picture)
+        for _ in batches:
+            pass
+        self._calibrate(seconds)
+        _wait_until_idle()
+        return {"first_batch_seconds": waited}
+
+    def _calibrate(self, seconds: float) -> None:
+        while (took := self._run_epoch()[1]) < seconds / 5:
+            self._waves *= 3
+        wave = took / self._waves
+        fewest = min(_FEWEST_WAVES, int(_LONGEST_OVERRUN * seconds / wave))
+        self._waves = max(1, fewest, round(seconds / wave))
+
+    def round(self) -> dict[str, Any]:
+        before = _cpu_seconds()
+        images, seconds = self._run_epoch()
+        after = _cpu_seconds()
+        _wait_until_idle()
+        return {
+            "images": images,
+            "seconds": seconds,
+            "cpu_seconds": None if before is None or after is None else after - before,
+            "peak_bytes": _peak_bytes(),
+        }
+
+    def _run_epoch(self) -> tuple[int, float]:
+        began = time.perf_counter()
+        images = sum(len(batch[0]) for batch in self._epochs(self._waves * self._task.cores))
+        self._synchronize()
+        return images, time.perf_counter() - began
+
+    def _synchronize(self) -> None:
+        if self._contender.device != "cpu":
+            torch.accelerator.synchronize()
+
+
+def check_batch(batch: Sequence[torch.Tensor], task: Task, device: str) -> None:
+    """Refuse to time a contender that delivers something other than the rest do."""
+    wanted = [((task.batch_size, 3, *task.size), torch.float32, device)]
+    if task.workload == "streets":
+        wanted.append(((task.batch_size, *task.size), torch.int64, device))
+    found = [(tuple(part.shape), part.dtype, part.device.type) for part in batch]
+    if found != wanted:
+        raise ValueError(f"its batch is {found}, but the workload's is {wanted}")
+
+
+def draw_batch(batch: Sequence[torch.Tensor]) -> PIL.Image.Image:
+    """The first few images side by side, above their masks."""
+    images, *masks = (torch.cat(list(part[:8].cpu()), dim=-1).numpy() for part in batch)
+    rows = [((images.transpose(1, 2, 0) * STD + MEAN) * 255).round().clip(0, 255)]
+    rows += [mask[..., None] * (67, 151, 29) % 256 for mask in masks]
+    return PIL.Image.fromarray(np.concatenate(rows).astype(np.uint8))
+
+
+def _wait_until_idle() -> None:
+    """Prefetching and spinning threads must not run on into the next contender's round."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.04)
+        if time.process_time() - before < 0.004:
+            return
+
+
+def _processes() -> list[Any]:
+    """This process and then its workers, or nothing without psutil."""
+    try:
+        import psutil
+    except ImportError:
+        return []
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _cpu_seconds() -> float | None:
+    if not (processes := _processes()):
+        return None
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in processes[1:])
+
+
+def _peak_bytes() -> int | None:
+    """This process's resident peak, plus what each worker held of its own at its peak."""
+    if sys.platform != "linux" or not (processes := _processes()):
+        return None
+    total = 0
+    for process in processes:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        total += sum(1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status))
+    for worker in processes[1:]:
+        memory = worker.memory_full_info()
+        total -= memory.rss - memory.uss
+    return total
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints must not be taken for a reply.
+    runner = Runner()
+    with contextlib.suppress(KeyboardInterrupt):
+        for line in sys.stdin:
+            order, arguments = json.loads(line)
+            try:
+                reply = getattr(runner, order)(**arguments)
+            except Exception as error:
+                lines = str(error).strip().splitlines() or [""]
+                # A worker's error ends in the cause, after a traceback.
+                gist = lines[-1] if lines[0].startswith("Caught ") else " ".join(lines)
+                reply = {"error": f"{type(error).__name__}: {gist}"[:400]}
+            print(json.dumps(reply), file=replies)
+
+
+if __name__ == "__main__":
+    serve()

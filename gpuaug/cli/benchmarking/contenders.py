@@ -1,0 +1,69 @@
+"""Who takes part, and why one cannot."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gpuaug._errors import BackendUnavailable
+from gpuaug.backends.choice import resolve_device
+
+_LOADERS = "gpuaug.cli.benchmarking.loaders"
+_PACKAGES = {
+    "skimage.io": "scikit-image",
+    "skimage.transform": "scikit-image",
+    "torchvision": "torchvision",
+    "nvidia.dali": "nvidia-dali-cuda120",
+    "cv2": "opencv-python-headless",
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`builder` names a function, as "module:name", from a `Task` and `options` to `Epochs`.
+
+    `needs` are modules. They are imported before any clock starts.
+    """
+
+    name: str
+    builder: str
+    device: str = "cpu"
+    cached: bool = False
+    needs: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    augments: bool = True
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run on this machine."""
+        if self.device == "cuda" and not torch.cuda.is_available():
+            return "torch finds no CUDA device"
+        try:
+            resolve_device(self.device)
+        except BackendUnavailable as error:
+            return str(error)
+        for module in self.needs:
+            if not _is_installed(module):
+                return f"not installed: pip install {_PACKAGES.get(module, module)}"
+        return None
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # Its parent package is missing.
+        return False
+
+
+def ours(backend: str, device: str, cache: str | None = None) -> Contender:
+    name = "gpuaug" if backend in ("auto", "cpu") else f"gpuaug-{backend}"
+    needs = {"dali": ("nvidia.dali",), "kornia": ("kornia",)}.get(backend, ())
+    options = {"backend": backend, "device": device, "cache": cache}
+    return Contender(name, f"{_LOADERS}:with_gpuaug", device, cache is not None, needs, options)
+
+
+SKIMAGE = Contender("scikit-image", f"{_LOADERS}:with_skimage", needs=("skimage.transform",))
+TORCHVISION = Contender("torchvision", f"{_LOADERS}:with_torchvision", needs=("torchvision",))

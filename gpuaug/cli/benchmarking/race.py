@@ -1,0 +1,186 @@
+"""Times contenders in interleaved rounds, each in a process of its own.
+
+A round is one whole epoch, from asking for the iterator until the device has finished the last
+batch. So nothing is prefetched off the clock, and nothing runs during another's round. Each
+contender's epoch is sized to last about the same time. Imports, the start of workers, compiling
+and filling a cache all come before the first round. Nothing consumes the batches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from gpuaug.cli.benchmarking.contenders import Contender
+from gpuaug.cli.benchmarking.workloads import Task
+
+_PATIENCE_SECONDS = 600
+
+
+@dataclasses.dataclass
+class Result:
+    """One contender's figures, or in `not_measured` the reason why there are none."""
+
+    workload: str
+    name: str
+    device: str
+    cached: bool
+    not_measured: str | None = None
+    first_batch_seconds: float | None = None
+    rounds: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.device}" + (", cached" if self.cached else "")
+
+    @property
+    def rates(self) -> list[float]:
+        return [] if self.not_measured else [r["images"] / r["seconds"] for r in self.rounds]
+
+    @property
+    def rate(self) -> float | None:
+        """The median round's images per second."""
+        return statistics.median(self.rates) if self.rates else None
+
+    @property
+    def cpu_seconds_per_image(self) -> float | None:
+        if not self.rates or self.rounds[0]["cpu_seconds"] is None:
+            return None
+        return statistics.median(r["cpu_seconds"] / r["images"] for r in self.rounds)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return max((r["peak_bytes"] for r in self.rounds if r["peak_bytes"]), default=None)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "images_per_second": self.rate,
+            "slowest": min(self.rates, default=None),
+            "fastest": max(self.rates, default=None),
+            "cpu_seconds_per_image": self.cpu_seconds_per_image,
+            "peak_bytes": self.peak_bytes,
+            **dataclasses.asdict(self),
+        }
+
+
+class _Entrant:
+    """A contender's process. A failure there, a crash included, only ends its own row."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gpuaug.cli.benchmarking.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                "NO_ALBUMENTATIONS_UPDATE": "1",
+            },
+        )
+
+    def send(self, order: str, **arguments: Any) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # `reply` says why it is gone.
+            print(json.dumps([order, arguments]), file=self._process.stdin, flush=True)
+
+    def reply(self) -> dict[str, Any]:
+        assert self._process.stdout is not None
+        timer = threading.Timer(_PATIENCE_SECONDS, self._process.kill)
+        timer.start()
+        try:
+            line = self._process.stdout.readline()
+        finally:
+            timer.cancel()
+        reply = json.loads(line) if line else {"error": self._cause_of_death()}
+        if "error" in reply:
+            self.result.not_measured = reply["error"]
+            self.close()
+        return reply
+
+    def _cause_of_death(self) -> str:
+        status = self._process.wait()
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        cause = "out of memory, or stuck" if status == -9 else last_words[:300]
+        return f"its process ended with status {status}: {cause}".removesuffix(": ")
+
+    def dismiss(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+
+    def close(self) -> None:
+        self.dismiss()
+        with self._process, self._log:
+            try:
+                self._process.wait(10)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+
+
+def race(
+    contenders: Sequence[Contender],
+    task: Task,
+    rounds: int,
+    seconds: float,
+    pictures: Path | None = None,
+) -> list[Result]:
+    """A result for each contender. A part of each one's first batch is saved in `pictures`."""
+    results = [Result(task.workload, c.name, c.device, c.cached, c.obstacle()) for c in contenders]
+    entrants: list[_Entrant] = []
+    try:
+        for contender, result in zip(contenders, results, strict=True):
+            if not result.not_measured:  # They all import at once, since no clock runs yet.
+                entrants.append(_Entrant(result))
+                entrants[-1].send("load", contender=vars(contender), task=vars(task))
+        steps = len(entrants) * (rounds + 1)
+        with tqdm(total=steps, desc="starting", leave=False, file=sys.stderr) as progress:
+            for entrant in entrants:
+                entrant.reply()
+            _warm_up(entrants, seconds, pictures, progress)
+            _take_turns(entrants, rounds, progress)
+    finally:
+        for entrant in entrants:
+            entrant.dismiss()
+        for entrant in entrants:
+            entrant.close()
+    return results
+
+
+def _warm_up(entrants: list[_Entrant], seconds: float, pictures: Path | None, bar: Any) -> None:
+    for entrant in entrants:
+        if not (result := entrant.result).not_measured:
+            bar.set_description(f"{result.workload}: warming up {result.label}")
+            name = f"{result.workload}_{result.label.replace(', ', '_')}.png"
+            entrant.send("warm_up", seconds=seconds, picture=pictures and str(pictures / name))
+            result.first_batch_seconds = entrant.reply().get("first_batch_seconds")
+        bar.update()
+
+
+def _take_turns(entrants: list[_Entrant], rounds: int, bar: Any) -> None:
+    for number in range(rounds):
+        # Going back and forth spreads any drift of the machine evenly.
+        for entrant in reversed(entrants) if number % 2 else entrants:
+            if not (result := entrant.result).not_measured:
+                bar.set_description(f"{result.workload}: round {number + 1}, {result.label}")
+                entrant.send("round")
+                if "error" not in (reply := entrant.reply()):
+                    result.rounds.append(reply)
+            bar.update()

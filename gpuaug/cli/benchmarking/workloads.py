@@ -1,0 +1,104 @@
+"""The work that every contender does, and the form in which it does it."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+CROP_AREA = (0.08, 1.0)
+CROP_ASPECT = (3 / 4, 4 / 3)
+PHOTO_DEGREES = 30
+EVAL_SIDE = 256
+STREET_DEGREES = 10
+STREET_ZOOM = (0.5, 2.0)
+
+
+class Workload(NamedTuple):
+    steps: str
+    size: tuple[int, int]
+    batch_size: int
+
+
+_PHOTO_STEPS = "decode, random resized crop, rotation, flip, normalize"
+WORKLOADS = {
+    "photos": Workload(_PHOTO_STEPS, (224, 224), 32),
+    "eval": Workload("decode, resize, centre crop, normalize", (224, 224), 32),
+    "streets": Workload(
+        "decode image and mask, rotation, zoom, random crop, flip, normalize", (512, 1024), 4
+    ),
+    "camera": Workload(_PHOTO_STEPS, (224, 224), 8),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload on some files. A sample's files are its image and, for `streets`, its mask."""
+
+    workload: str
+    samples: Sequence[Sequence[str]]
+    batch_size: int
+    cores: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return WORKLOADS[self.workload].size
+
+
+Epochs = Callable[[int], Iterable[Sequence[Any]]]
+"""Gives an epoch of so many batches. Each is (images,) or (images, masks)."""
+
+
+class Rota:
+    """A sampler that goes round the samples in a fixed shuffled order, for `length` at a time."""
+
+    def __init__(self, count: int) -> None:
+        self._order = random.Random(0).sample(range(count), count)
+        self._next = 0
+        self.length = count
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[int]:
+        for _ in range(self.length):
+            self._next += 1
+            yield self._order[(self._next - 1) % len(self._order)]
+
+
+def epochs_of(loader: Iterable[Any], rota: Rota, batch_size: int) -> Epochs:
+    """Epochs of any length from a loader whose sampler is `rota`."""
+
+    def epoch(batches: int) -> Iterable[Any]:
+        rota.length = batches * batch_size
+        return loader
+
+    return epoch
+
+
+def random_window(height: int, width: int) -> tuple[slice, slice]:
+    """The rows and columns of a random resized crop, for libraries that have no such step."""
+    for _ in range(10):
+        area = height * width * random.uniform(*CROP_AREA)
+        aspect = math.exp(random.uniform(*map(math.log, CROP_ASPECT)))
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = random.randint(0, height - rows), random.randint(0, width - columns)
+            return slice(top, top + rows), slice(left, left + columns)
+    side = min(height, width)
+    return centre_window((height, width), (side, side))
+
+
+def centre_window(size: Sequence[int], crop: Sequence[int]) -> tuple[slice, slice]:
+    top, left = round((size[0] - crop[0]) / 2), round((size[1] - crop[1]) / 2)
+    return slice(top, top + crop[0]), slice(left, left + crop[1])
+
+
+def eval_size(height: int, width: int) -> tuple[int, int]:
+    """The size whose shorter side is `EVAL_SIDE`."""
+    shorter = min(height, width)
+    return EVAL_SIDE * height // shorter, EVAL_SIDE * width // shorter
