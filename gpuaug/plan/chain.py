@@ -21,7 +21,7 @@ class Chain:
     """Warps that one `Resample` can stand for. `accepts` says whether one more fits."""
 
     __slots__ = (
-        "antialias", "backward", "borders", "bounds", "edge", "interpolation", "labels",
+        "antialias", "backward", "borders", "bounds", "edge", "extended", "interpolation", "labels",
         "least_scale", "plain", "size", "warped", "window",
     )  # fmt: skip
 
@@ -35,6 +35,8 @@ class Chain:
         self.interpolation: Interpolation = "exact"
         self.antialias: Filter | None = None
         self.edge: Edge = "edge"
+        # Whether the picture was continued past its edge, by repeating or mirroring it.
+        self.extended = False
         self.borders: list[tuple[Matrix, Rect, Values]] = []
         # Only crops, scales, flips and quarter turns so far, with nothing outside in view.
         self.plain = True
@@ -49,10 +51,11 @@ class Chain:
             return self.plain and self.interpolation == "exact"
         if op.interpolation == "exact":
             return True
-        if self.interpolation == "exact":
-            return self.edge == "edge"
-        if self.edge != "edge":
+        if self.extended:
+            # A prefilter would blur the edge pixels before they are repeated.
             return False
+        if self.interpolation == "exact":
+            return True
         if not self.labels and not self._samples_alike(op):
             return False
         least_x, least_y = self.least_scale
@@ -88,7 +91,7 @@ class Chain:
             if op.edge == "constant":
                 self.borders.append((step, beyond, fill))
             else:
-                self.edge = op.edge
+                self.edge, self.extended = op.edge, True
         self.backward = backward = (
             step if self.backward is IDENTITY else compose(self.backward, step)
         )
@@ -101,7 +104,7 @@ class Chain:
             if self.interpolation == "exact":
                 left, top, right, bottom = self.bounds
                 self.window = (int(left), int(top), int(right), int(bottom))
-        elif self.interpolation == "exact" and self.edge == "edge":
+        elif self.interpolation == "exact" and not self.extended:
             self.bounds = self.window = _within(reach(backward, op.size), 0, 0, self.window)
 
     def _note_resampling(self, op: Warp) -> None:
@@ -135,14 +138,16 @@ class Chain:
         interpolation = self.interpolation
         if nearest or exact or (filter_ and not self.warped):
             interpolation = "nearest"
+        # The edge pixel that "reflect" leaves out is a mere part of one once the image has shrunk.
+        edge = "symmetric" if filter_ and self.edge == "reflect" else self.edge
         borders = self._visible_borders(shrunk=filter_ is not None) if self.borders else ()
         return Resample(
-            window, region, middle, filter_, matrix, interpolation, self.edge, size, ceiling,
+            window, region, middle, filter_, matrix, interpolation, edge, size, ceiling,
             colour, borders,
         )  # fmt: skip
 
     def _filter(self) -> Filter | None:
-        if self.warped and (min(self.least_scale) >= _MILD_SHRINK or self.edge != "edge"):
+        if self.warped and min(self.least_scale) >= _MILD_SHRINK:
             return None
         return self.antialias
 
@@ -172,7 +177,8 @@ class Chain:
         self, filter_: Filter
     ) -> tuple[tuple[int, int, int, int], Rect, Size, Matrix]:
         scale_x, scale_y = magnification(self.backward, self.size)
-        seen, bounds = reach(self.backward, self.size), self.bounds
+        bounds = self.bounds
+        seen = reach(self.backward, self.size) if self.edge == "edge" else bounds
         left, step_x, width = _grid(bounds[0], bounds[2], seen[0], seen[2], scale_x, self.warped)
         top, step_y, height = _grid(bounds[1], bounds[3], seen[1], seen[3], scale_y, self.warped)
         right, bottom = left + step_x * width, top + step_y * height

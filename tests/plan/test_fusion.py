@@ -23,7 +23,7 @@ STEPS = st.one_of(
     st.builds(T.Pad, st.integers(0, 20), FILLS, MODES),
     st.builds(T.RandomRotation, st.just(180), expand=st.booleans(), fill=FILLS, padding_mode=MODES),
     st.builds(T.RandomRotation, st.just((90, 90)), expand=st.booleans()),
-    st.builds(T.RandomZoom, st.just((0.6, 1.7)), fill=FILLS),
+    st.builds(T.RandomZoom, st.just((0.6, 1.7)), fill=FILLS, padding_mode=MODES),
     st.builds(T.RandomAffine, st.just(20), st.just((0.2, 0.2)), st.just((0.7, 1.3)), st.just(10)),
     st.builds(T.RandomPerspective, st.just(0.3), st.just(1), fill=FILLS),
     st.builds(T.Letterbox, SIDES, FILLS),
@@ -128,6 +128,7 @@ def test_detail_that_a_shrink_removed_stays_lost(backend):
         [T.RandomRotation((30, 30)), T.Resize(32)],
         [T.RandomAffine((30, 30), scale=(0.25, 0.25))],
         [T.RandomRotation((45, 45)), T.Resize((128, 16))],
+        [T.RandomZoom(0.25, padding_mode="reflect")],
     ],
 )
 def test_a_warp_that_shrinks_is_prefiltered(backend, steps):
