@@ -8,12 +8,13 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, GpuaugWarning
 from gpuaug._machine import usable_cores
 from gpuaug.datasets import files, layouts
 from gpuaug.datasets.base import FileDataset
@@ -47,7 +48,9 @@ def _positive(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        report = _verify(arguments)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*mask.*JPEG", GpuaugWarning)  # It is in the report.
+            report = _verify(arguments)
     except BadSample as error:
         print(_printable(f"gpuaug verify: {error}"), file=sys.stderr)
         return 2

@@ -9,8 +9,9 @@ from typing import Any, TypedDict
 from torch.utils.data import Dataset
 
 from gpuaug.datasets.packed import position_in
-from gpuaug.samples.leaves import Image
+from gpuaug.samples.leaves import Image, Leaf
 from gpuaug.storage.failures import redact
+from gpuaug.transforms.containers import as_transform
 
 Transform = Callable[..., Any]
 
@@ -45,6 +46,7 @@ class FileDataset(Dataset[Any]):
         self.root, self._mode, self._orient = root, mode, orient
         self.transform, self.target_transform = transform, target_transform
         self.transforms = transforms
+        self._translations: dict[Transform, Transform] = {}
         self._name_classes(())
 
     def _name_classes(self, names: Iterable[str]) -> None:
@@ -63,16 +65,25 @@ class FileDataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         image, target = self._sample(position_in(self, index))
         if self.transform is not None:
+            transform = self._for_leaves(self.transform, image)
             # On the image alone, a flip would leave masks and boxes behind without a word.
             if self._target_follows_image:
-                image, target = _on_both(self.transform, image, target)
+                image, target = _on_both(transform, image, target)
             else:
-                image = self.transform(image)
+                image = transform(image)
         if self.target_transform is not None:
             target = self.target_transform(target)
         if self.transforms is not None:
-            return self.transforms(image, target)
+            return self._for_leaves(self.transforms, image)(image, target)
         return image if target is None else (image, target)
+
+    def _for_leaves(self, transform: Transform, image: Any) -> Transform:
+        """`transform`, translated if it is torchvision's. Users may replace it between passes."""
+        if not (isinstance(image, Leaf) and type(transform).__module__.startswith("torchvision.")):
+            return transform
+        if transform not in self._translations:
+            self._translations[transform] = as_transform(transform)
+        return self._translations[transform]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({redact(self.root)!r}, {len(self):,} samples)"

@@ -99,7 +99,8 @@ class RowReader:
         if NAME_END.search(text):
             return True
         path, label = self._without_extension(text)
-        return bool(_FILE_LIKE.search(path) and label.isdigit()) or self._is_file(path)
+        is_entry = _FILE_LIKE.search(path) and (label.isdigit() or (label and "/" in path))
+        return bool(is_entry) or self._is_file(path)
 
     def _header(self, preamble: list[Line]) -> list[str]:
         texts = [text for _, text in reversed(preamble)]

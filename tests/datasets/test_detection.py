@@ -69,6 +69,17 @@ def test_a_batch_trains_a_torchvision_detector(tmp_path):
     assert torch.isfinite(sum(model(images, targets).values()))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_masks_follow_their_boxes_on_every_backend(tmp_path, backend, workers):
+    document = coco_document({"segmentation": [[10, 5, 30, 5, 30, 15, 10, 15]]})
+    dataset = Coco(helpers.coco(tmp_path, document), transform=T.Pad((3, 0, 0, 0)))
+    _, target = first_batch(dataset, 2, num_workers=workers, **backend)
+    outlined = torchvision.ops.masks_to_boxes(target["masks"][0])
+    assert outlined.tolist() == [[13, 5, 32, 14]]  # Its far corner is inclusive.
+    assert target["boxes"][0].tolist() == [[13, 5, 33, 15]]
+    assert target["masks"][1].shape == (0, 20, 43)
+
+
 def test_label_numbering(tmp_path):
     root = helpers.coco(tmp_path / "coco")
     assert Coco(root)[0][1]["labels"].tolist() == [3]

@@ -30,6 +30,14 @@ def test_image_folder_matches_torchvision_without_stray_files(tmp_path):
     assert [label for _, label in dataset] == [2, 2]
 
 
+def test_a_torchvision_transform_gives_torchvisions_pixels(tmp_path):
+    picture(tmp_path / "cat/1.png", np.arange(40) * 6)
+    tv = torchvision.transforms
+    transform = tv.Compose([tv.CenterCrop(8), tv.RandomHorizontalFlip(1), tv.ToTensor()])
+    expected, _ = torchvision.datasets.ImageFolder(tmp_path, transform)[0]
+    torch.testing.assert_close(first_batch(ImageFolder(tmp_path, transform))[0][0], expected)
+
+
 def test_an_empty_class_keeps_its_number(tmp_path):
     picture(tmp_path / "dog/1.jpg")
     (tmp_path / "cat").mkdir()

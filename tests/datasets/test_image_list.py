@@ -102,6 +102,10 @@ def test_names_without_extensions_lose_no_row(tmp_path):
     assert read(tmp_path, "ab x\ncd name") == [("ab", "x"), ("cd", "name")]
 
 
+def test_a_first_row_with_an_unknown_extension_is_no_title(tmp_path):
+    assert read(tmp_path, "d/a.jgp cat\nd/b.jpg dog") == [("d/a.jgp", "cat"), ("d/b.jpg", "dog")]
+
+
 def test_masks_classes_and_bare_paths(tmp_path):
     picture(tmp_path / "a 1.jpg")
     picture(tmp_path / "m/a 1.png", 4)
