@@ -1,0 +1,169 @@
+"""Paints panels with Pillow, and lays them out on one sheet."""
+
+from __future__ import annotations
+
+import colorsys
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from gpuaug.diagnosis.entries import Entry
+from gpuaug.diagnosis.panels import Classes, Panel, class_name, labels_of
+from gpuaug.samples.annotations import _to_corners
+
+Rgb = tuple[int, int, int]
+
+_SHORTEST_TILE, _LONGEST_TILE, _SHEET_WIDTH = 128, 384, 1200
+_GAP, _LINE = 6, 16
+_TINT = 0.45
+_USUAL_IGNORE = 255
+_GOLDEN_RATIO = 0.618034
+
+
+def colour_of(label: Any) -> Rgb:
+    """A bright colour, far in hue from those of the neighbouring ids."""
+    number = label if isinstance(label, int) else zlib.crc32(str(label).encode(errors="replace"))
+    red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.85, 1.0)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+@functools.cache
+def _font() -> Any:
+    return ImageFont.load_default(12)
+
+
+def _fitted(text: str, width: float) -> str:
+    """One line that fits, cut at the front, since file names differ at the end."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text[-200:])
+    while len(text) > 4 and _font().getlength(text) > width:
+        text = "..." + text[4:]
+    return text
+
+
+def zoom_for(panels: Sequence[Panel]) -> float:
+    """One zoom for the whole sheet, so that sizes can be compared."""
+    longest = max(max(panel.size) for panel in panels)
+    return (
+        math.ceil(_SHORTEST_TILE / longest) if longest < _LONGEST_TILE else _LONGEST_TILE / longest
+    )
+
+
+def paint(
+    panel: Panel, pixels: np.ndarray | None, zoom: float, sample: Sequence[Entry], classes: Classes
+) -> Image.Image:
+    height, width = panel.size
+    size = max(1, round(width * zoom)), max(1, round(height * zoom))
+    tile = Image.new("RGB", size)
+    if pixels is not None:
+        smooth = Image.Resampling.BILINEAR if zoom < 1 else Image.Resampling.NEAREST
+        tile = Image.fromarray(pixels).resize(size, smooth)
+    extent = (panel.base and panel.base.extent) or panel.size
+    for entry in panel.overlays:
+        if entry.kind in ("mask", "masks"):
+            tile = _with_masks(tile, entry)
+        elif entry.kind == "points":
+            _draw_points(ImageDraw.Draw(tile), entry, zoom)
+        else:
+            corners = _corners(entry, extent) * zoom
+            _draw_boxes(tile, corners, labels_of(entry, sample), classes)
+    return tile
+
+
+def _with_masks(tile: Image.Image, entry: Entry) -> Image.Image:
+    pixels = np.array(tile)
+    planes = entry.value.reshape(-1, *entry.value.shape[-2:]).cpu()
+    rows, columns = (
+        ((torch.arange(shown) + 0.5) * (stored / shown)).long()
+        for shown, stored in zip(pixels.shape[:2], planes.shape[1:], strict=True)
+    )
+    ids = planes[:, rows[:, None], columns].double().round().nan_to_num(-1).long().numpy()
+    if entry.kind == "masks":
+        for number, instance in enumerate(ids):
+            _tint(pixels, np.where(instance > 0, number + 1, 0), instance > 0)
+        return Image.fromarray(pixels)
+    ids, fill = ids[0], entry.look[2] if len(entry.look) > 2 else 0
+    ignored = (ids < 0) | ((ids == _USUAL_IGNORE) & (ids.max() <= _USUAL_IGNORE))
+    # A fill of 0 makes that id the background. Any other is an ignore index, and 0 is a class.
+    ignored |= (ids == fill) & bool(fill)
+    _tint(pixels, ids, ~ignored & ((ids != 0) | bool(fill)))
+    stripes = np.indices(ids.shape).sum(0) // 4 % 2 * 160 + 48
+    pixels[ignored] = (pixels[ignored] + 3 * stripes[ignored, None]) // 4
+    return Image.fromarray(pixels)
+
+
+def _tint(pixels: np.ndarray, ids: np.ndarray, where: np.ndarray) -> None:
+    """Blend in each id's colour, at full strength on its outline so that any shift shows."""
+    present, places = np.unique(ids[where], return_inverse=True)
+    colours = np.array([colour_of(label) for label in present.tolist()]).reshape(-1, 3)[places]
+    around = np.pad(ids, 1, mode="edge")
+    sides = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    strength = np.where(np.any([side != ids for side in sides], axis=0), 1.0, _TINT)[where, None]
+    pixels[where] = np.rint(pixels[where] * (1 - strength) + colours * strength)
+
+
+def _corners(boxes: Entry, extent: tuple[int, int]) -> np.ndarray:
+    _, _, written_as, is_relative = boxes.look
+    corners = _to_corners(boxes.value.reshape(-1, 4).cpu().double().numpy(), written_as)
+    return corners * (extent[::-1] * 2) if is_relative else corners
+
+
+def _draw_boxes(
+    tile: Image.Image, corners: np.ndarray, labels: list[Any] | None, classes: Classes
+) -> None:
+    draw = ImageDraw.Draw(tile)
+    for row, box in enumerate(corners):
+        if not np.isfinite(box).all():
+            continue
+        left, top, right, bottom = np.rint(box.clip(-4, max(tile.size) + 4)).astype(int).tolist()
+        colour = colour_of(labels[row] if labels else row + 1)
+        (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
+        draw.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), None, colour, 2)
+        if labels:
+            text = _fitted(class_name(labels[row], classes), tile.width - 4)
+            length = _font().getlength(text) + 4
+            x, y = max(0, min(left, tile.width - length)), max(0, top - _LINE + 2)
+            draw.rectangle((x, y, x + length, y + _LINE - 3), colour)
+            draw.text((x + 2, y - 1), text, "black", _font())
+
+
+def _draw_points(draw: ImageDraw.ImageDraw, points: Entry, zoom: float) -> None:
+    """Each slot has its own colour, so that a left taken for a right shows."""
+    values = points.value.cpu().double().numpy()
+    for owner in values if values.ndim == 3 else [np.atleast_2d(values)]:
+        for slot, (x, y, *visibility) in enumerate(owner.tolist()):
+            if all(visibility) and abs(x) + abs(y) < 1e6:
+                draw.circle((x * zoom, y * zoom), 3, colour_of(slot), "black")
+
+
+def sheet(cells: Sequence[tuple[list[Image.Image], str]], footnote: str) -> Image.Image:
+    """A grid with a cell for each sample: its tiles side by side, above its caption."""
+    strips = [_strip(tiles) for tiles, _ in cells]
+    width = max(strip.width for strip in strips) + _GAP
+    picture_height = max(strip.height for strip in strips)
+    height = picture_height + _GAP + _LINE * any(caption for _, caption in cells)
+    rows = math.ceil(len(cells) / max(1, _SHEET_WIDTH // width))
+    columns = math.ceil(len(cells) / rows)
+    whole_width = max(columns * width, round(_font().getlength(footnote)) + _GAP) + _GAP
+    page = Image.new("RGB", (whole_width, rows * height + _GAP + _LINE * bool(footnote)), "white")
+    draw = ImageDraw.Draw(page)
+    for at, (strip, (_, caption)) in enumerate(zip(strips, cells, strict=True)):
+        x, y = _GAP + at % columns * width, _GAP + at // columns * height
+        page.paste(strip, (x, y))
+        draw.text((x, y + strip.height + 1), _fitted(caption, width - _GAP), "black", _font())
+    draw.text((_GAP, rows * height + _GAP), footnote, "dimgray", _font())
+    return page
+
+
+def _strip(tiles: list[Image.Image]) -> Image.Image:
+    size = sum(tile.width + 2 for tile in tiles) - 2, max(tile.height for tile in tiles)
+    strip, left = Image.new("RGB", size, "white"), 0
+    for tile in tiles:
+        strip.paste(tile, (left, 0))
+        left += tile.width + 2
+    return strip

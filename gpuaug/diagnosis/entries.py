@@ -1,0 +1,231 @@
+"""Takes a batch of any nest apart into samples, and says what each of their entries is."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuaug.samples import nest
+from gpuaug.samples.collate import LOOK, ROLE, latest_looks
+from gpuaug.samples.leaves import Leaf
+from gpuaug.samples.nest import Path
+from gpuaug.samples.sources import is_pil_image
+
+Look = tuple[Any, ...]
+"""A kind, a geometry (None if unknown), and the details that `samples.collate` notes for it."""
+
+_UNKNOWN: Look = ("", None)
+_USUAL_CHANNELS = (1, 3, 4)
+_SHORTEST_SIDE = 5
+
+
+class Entry(NamedTuple):
+    """One sample's part of a column. `extent` is an image's size before it was padded."""
+
+    path: Path
+    value: Any
+    look: Look
+    extent: tuple[int, int] | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.look[0]
+
+    @property
+    def name(self) -> str:
+        """The innermost key that is text, in lower case."""
+        return next((key.lower() for key in reversed(self.path) if isinstance(key, str)), "")
+
+
+def samples_of(batch: Any) -> list[list[Entry]]:
+    """Each sample's entries, in the nest's order. Images come as CHW tensors."""
+    batch = _plain(batch)
+    sizes = _true_sizes(batch)
+    batch = batch if sizes is None else batch[0]
+    count, is_stacked = _count(batch)
+    splitter = _Splitter(count, is_stacked, is_ours=sizes is not None)
+    splitter.visit(batch, (), None if is_stacked or _sample_list(batch) else 0)
+    samples = [_identified(_with_column_looks(s, splitter.samples[0])) for s in splitter.samples]
+    for sample, size in zip(samples, [] if sizes is None else sizes.tolist(), strict=False):
+        at = next((at for at, entry in enumerate(sample) if entry.kind == "image"), 0)
+        sample[at] = sample[at]._replace(extent=tuple(size))
+    return samples
+
+
+def _plain(node: Any) -> Any:
+    """The nest with tensors for arrays, and with names for the entries of named containers."""
+    if isinstance(node, Leaf):
+        raise TypeError(f"{node!r} holds no pixels yet. For a sample, use gpuaug.preview.")
+    if is_pil_image(node):
+        node = np.atleast_3d(np.asarray(node if node.mode in ("L", "P") else node.convert("RGB")))
+    if isinstance(node, np.ndarray | np.generic):
+        return torch.from_numpy(np.array(node)) if node.dtype.kind in "buif" else node.tolist()
+    found = nest.entries(node)
+    if found is None:
+        return node
+    values = [_plain(value) for value in found[1]]
+    if isinstance(node, tuple | list) and not hasattr(node, "_fields"):
+        return values if isinstance(node, list) else tuple(values)
+    return dict(zip(getattr(node, "_fields", found[0]), values, strict=True))
+
+
+def _tensors(node: Any) -> Iterator[torch.Tensor]:
+    if isinstance(node, torch.Tensor):
+        yield node
+    elif found := nest.entries(node):
+        for value in found[1]:
+            yield from _tensors(value)
+
+
+def _true_sizes(batch: Any) -> torch.Tensor | None:
+    """The second entry, if this is what `pad_collate` yields."""
+    if type(batch) is not tuple or len(batch) != 2 or not isinstance(batch[1], torch.Tensor):
+        return None
+    sizes, images = batch[1], next((t for t in _tensors(batch[0]) if t.ndim == 4), None)
+    if images is None or sizes.dtype != torch.int64 or sizes.shape != (len(images), 2):
+        return None
+    fits = (sizes.cpu() > 1) & (sizes.cpu() <= torch.tensor(images.shape[2:]))
+    return sizes if fits.all() else None
+
+
+def _noted_look(tensor: torch.Tensor) -> Look:
+    """What the loader, or torchvision's type, says of a tensor."""
+    if look := getattr(tensor, LOOK, None):
+        return look
+    kind, *details = getattr(tensor, ROLE, ("",))
+    if kind in ("image", "masks", "boxes", "points"):
+        return kind, None, *details[:2]
+    tv = sys.modules.get("torchvision.tv_tensors")
+    if tv and isinstance(tensor, tv.BoundingBoxes) and tensor.shape[-1] == 4:
+        return "boxes", None, tensor.format.value.lower(), False
+    return ("points", None) if tv and isinstance(tensor, tv.KeyPoints) else _UNKNOWN
+
+
+def _is_one_image(tensor: torch.Tensor) -> bool:
+    if kind := _noted_look(tensor)[0]:
+        return kind == "image" and tensor.ndim == 3
+    if tensor.ndim != 3 or not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
+        return False
+    return tensor.shape[0] in (1, 3) or tensor.shape[2] in _USUAL_CHANNELS
+
+
+def _is_stack(tensor: torch.Tensor) -> bool:
+    """Whether its first axis is sure to be the batch's."""
+    return tensor.ndim == 4 or getattr(tensor, ROLE, ("",))[0] in ("image", "map", "stacked")
+
+
+def _sample_list(node: Any) -> list[Any] | tuple[Any, ...] | None:
+    """The outermost sequence that has an image in each of its entries."""
+    found = nest.entries(node)
+    if not found or not found[1]:
+        return None
+    is_even = not isinstance(node, dict) and len(set(map(type, node))) == 1
+    if is_even and all(any(map(_is_one_image, _tensors(value))) for value in node):
+        return node
+    return next(filter(None, map(_sample_list, found[1])), None)
+
+
+def _count(batch: Any) -> tuple[int, bool]:
+    """The number of samples, and whether their pixels are stacked."""
+    tensors = list(_tensors(batch))
+    if (stack := next(filter(_is_stack, tensors), None)) is not None:
+        return len(stack), True
+    if any(map(_is_one_image, tensors)):
+        return len(_sample_list(batch) or [batch]), False
+    grey = next((tensor for tensor in tensors if tensor.ndim == 3), None)
+    return (1, False) if grey is None else (len(grey), True)
+
+
+class _Splitter:
+    def __init__(self, count: int, is_stacked: bool, is_ours: bool) -> None:
+        self.samples: list[list[Entry]] = [[] for _ in range(count)]
+        self._is_stacked, self._is_ours = is_stacked, is_ours
+
+    def visit(self, node: Any, path: Path, row: int | None) -> None:
+        """`row` is None until the axis or the list that runs over the samples has been met."""
+        is_names = isinstance(node, list) and all(isinstance(value, str) for value in node)
+        if isinstance(node, torch.Tensor):
+            self._tensor(node, path, row)
+        elif row is None and self._runs_over_samples(node):
+            for at, value in enumerate(node):
+                self.visit(value, path, at)
+        elif (found := nest.entries(node)) and (row is None or not is_names):
+            for key, value in zip(*found, strict=True):
+                self.visit(value, (*path, key), row)
+        elif row is not None:
+            self.samples[row].append(Entry(path, node, _UNKNOWN))
+
+    def _tensor(self, tensor: torch.Tensor, path: Path, row: int | None) -> None:
+        look = _noted_look(tensor)
+        if self._is_ours and look is _UNKNOWN and tensor.ndim > 1:
+            look = latest_looks.get(path, look)
+        tensor = tensor.detach().as_subclass(torch.Tensor)
+        if row is not None:
+            self.samples[row].append(Entry(path, tensor, look))
+        elif tensor.ndim and len(tensor) == len(self.samples):
+            for sample, value in zip(self.samples, tensor, strict=True):
+                sample.append(Entry(path, value, look))
+
+    def _runs_over_samples(self, node: Any) -> bool:
+        if not isinstance(node, tuple | list) or len(node) != len(self.samples):
+            return False
+        if len(set(map(type, node))) > 1 or any(map(_is_stack, _tensors(node))):
+            return False
+        if not isinstance(node[0], tuple | list):
+            return True
+        # With as many samples as columns or views, the inner sequences are the ones meant.
+        if self._is_stacked:
+            return isinstance(node, list)
+        return _sample_list(node) is node
+
+
+def _with_column_looks(sample: list[Entry], first: list[Entry]) -> list[Entry]:
+    """In a list of tensors, only the first carries the full look."""
+    looks = {entry.path: entry.look for entry in first if entry.look[1] is not None}
+    return [
+        e if e.look[1] is not None else e._replace(look=looks.get(e.path, e.look)) for e in sample
+    ]
+
+
+def _identified(sample: list[Entry]) -> list[Entry]:
+    """Guess the kind of each tensor that has none noted, from its name, shape and type."""
+    images = [entry.value for entry in sample if entry.kind == "image"]
+    for at, entry in enumerate(sample):
+        if entry.kind or not isinstance(entry.value, torch.Tensor):
+            continue
+        sample[at] = entry = _guessed(entry, images[0] if images else None)
+        if entry.kind == "image":
+            images.append(entry.value)
+    return sample
+
+
+def _guessed(entry: Entry, image: torch.Tensor | None) -> Entry:
+    value, name = entry.value, entry.name
+    if "box" in name and value.shape[-1:] == (4,):
+        return entry._replace(look=("boxes", None, "xyxy", False))
+    if ("point" in name or "landmark" in name) and value.shape[-1:] in ((2,), (3,)):
+        return entry._replace(look=("points", None))
+    if value.ndim not in (2, 3):
+        return entry
+    planes = value[None] if value.ndim == 2 else value
+    if planes.shape[2] in _USUAL_CHANNELS and planes.shape[0] >= _SHORTEST_SIDE:
+        planes = planes.permute(2, 0, 1) if value.ndim == 3 else planes
+    if min(planes.shape[1:]) < _SHORTEST_SIDE:
+        return entry
+    return Entry(entry.path, planes, (_dense_kind(planes, name, image), None))
+
+
+def _dense_kind(planes: torch.Tensor, name: str, image: torch.Tensor | None) -> str:
+    is_named = any(word in name for word in ("mask", "label", "seg"))
+    if image is None and not is_named:
+        return "image"
+    is_binary = bool(((planes == 0) | (planes == 1)).all())
+    if len(planes) != 1:
+        return "masks" if is_binary else "image"
+    if is_binary or not planes.is_floating_point():
+        return "mask"
+    return "image" if image is not None and len(image) == 1 else "depth"
