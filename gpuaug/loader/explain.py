@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
@@ -28,6 +29,8 @@ from gpuaug.transforms.containers import as_transform
 
 if TYPE_CHECKING:
     from gpuaug.loader.loader import DataLoader
+
+_MOST_TRIED = 8
 
 
 class _Witness:
@@ -74,13 +77,22 @@ def _generators_kept(loader: DataLoader) -> Iterator[None]:
             source.write(state)
 
 
+def _candidates(loader: DataLoader) -> Iterator[Any]:
+    if isinstance(loader.dataset, data.IterableDataset):
+        yield None
+        return
+    # The sampler comes last, since drawing from one may change it.
+    if isinstance(loader.dataset, Sized):
+        yield from range(min(len(loader.dataset), _MOST_TRIED))
+    for entry in itertools.islice(loader._index_sampler, 1):
+        yield from entry if loader._auto_collation else [entry]
+
+
 def _one_sample(loader: DataLoader) -> Fetched | None:
-    """The first good sample of a batch."""
-    first = next(iter(loader._index_sampler), ())
-    indices = list(first) if loader._auto_collation else [first]
+    """The first sample that can be fetched."""
     fetcher = Fetcher(recipe_of(loader)._replace(drop_last=False), [NO_ROW])
     fetched = None
-    for index in indices[:1] if isinstance(loader.dataset, data.IterableDataset) else indices:
+    for index in _candidates(loader):
         fetched = fetcher.fetch(Task([index], b"explain/", is_spare=True))
         if fetched.error is not None:
             raise fetched.error

@@ -103,7 +103,7 @@ class Fetcher:
         try:
             values = getitems(task.indices)
         except Exception:  # Asking for each alone finds those that are at fault.
-            values = self._one_by_one(lambda index: getitems([index])[0], fetched)
+            values = self._one_by_one(lambda index: _only(getitems([index])), fetched)
             if not fetched.failures:
                 raise
         else:
@@ -191,6 +191,10 @@ class Fetcher:
 
 class _NoSample(BadSample):
     pass
+
+
+def _only(values: Any) -> Any:
+    return values[0] if isinstance(values, list | tuple) else values
 
 
 def _keys(prefix: bytes, start: int, count: int) -> list[bytes]:

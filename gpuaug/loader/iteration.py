@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gpuaug._errors import StallError
 from gpuaug.loader import datapipes, pinning
@@ -41,8 +42,11 @@ def recipe_of(loader: DataLoader) -> Recipe:
     )
 
 
-class Pass:
-    """No thread refers to a pass, so dropping it, as `break` does, closes it at once."""
+class Pass(_BaseDataLoaderIter):
+    """No thread refers to a pass, so dropping it, as `break` does, closes it at once.
+
+    It uses nothing of its base, by which trainers recognise an iterator that cannot be pickled.
+    """
 
     _pipeline: Pipeline | None = None
 
@@ -89,6 +93,7 @@ class Pass:
         pipeline, asked_at = self._pipeline, perf_counter()
         if pipeline is None:
             self._refuse()
+        self._session.unused = None
         pipeline.start_clock(asked_at)
         try:
             while True:

@@ -121,12 +121,12 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError(f"stall_warning must be seconds or None, not {seconds!r}.")
         as_cache(self.cache)
 
-    def __iter__(self) -> Pass:  # type: ignore[override]
+    def __iter__(self) -> Pass:
         session = self._session
         for earlier in list(session.passes):
             if earlier.has_raised:  # In a notebook, its traceback would keep it for good.
                 earlier.close()
-        position = session.upcoming
+        position = session.unused or session.upcoming
         if not position.is_begun:
             position.seed = self.seed
             position.base_seed = position.base_seed or session.kept_seed
@@ -155,16 +155,18 @@ class DataLoader(data.DataLoader[T_co]):
         for owner in (*samplers_of(self), self.dataset):
             if callable(tell := getattr(owner, "set_epoch", None)):
                 tell(epoch)
-        self._session.current = None
+        self._session.current = self._session.unused = None
         if self._session.upcoming.epoch != epoch:
             self._session.upcoming = Position(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch yielded, in plain values that JSON can hold."""
-        position = self._session.current
-        if position and trainers.is_lightning(sys._getframe(1)):
-            position = None if position.batches == _length(self) else position
-        return to_state(self._with_generators(position or self._before_next_pass()), self._shape())
+        position = self._session.current or self._before_next_pass()
+        # Lightning stops at a loader's length without asking for more, so it never ends a pass.
+        if trainers.is_lightning(sys._getframe(1)) and position.batches == _length(self):
+            told, position = position.sampler_epoch, self._before_next_pass()
+            position.sampler_epoch = None if told is None else told + 1
+        return to_state(self._with_generators(position), self._shape())
 
     def _before_next_pass(self) -> Position:
         upcoming = self._session.upcoming
@@ -193,6 +195,8 @@ class DataLoader(data.DataLoader[T_co]):
         if position.seed is not None:
             self.seed = position.seed
         self._session.current, self._session.upcoming = None, position
+        # Resuming at an epoch's end, Lightning may open a pass and drop it untouched.
+        self._session.unused = position if trainers.is_lightning(sys._getframe(1)) else None
 
     def _shape(self) -> dict[str, int | None]:
         sizes = (getattr(sampler, "batch_size", None) for sampler in samplers_of(self))

@@ -82,7 +82,7 @@ class Order:
         position.rank, position.ranks, position.workers = rank, ranks, loader.num_workers
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int):
-                if position.is_begun and position.sampler_epoch is not None:
+                if position.sampler_epoch is not None:
                     sampler.set_epoch(position.sampler_epoch)
                 position.sampler_epoch = sampler.epoch
                 break

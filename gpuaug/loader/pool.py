@@ -109,7 +109,7 @@ class Pool:
             try:
                 ticket, fetched = pickle.loads(message)
             except Exception as error:
-                self._lose(error)
+                self._lose(error.with_traceback(None))  # Its frames hold a socket open.
             else:
                 if (batch := self.open_tickets.pop(ticket, None)) is not None:
                     batch.deliver(fetched)

@@ -32,11 +32,13 @@ class Session:
     """The backend, caches and persistent workers, each made when first needed, and the place.
 
     `current` is the position of the latest pass until that ends, and `upcoming` the next one's.
+    `unused` is one that every new pass takes again until a batch is asked of it.
     """
 
     def __init__(self, upcoming: Position | None = None) -> None:
         self.upcoming = upcoming or Position()
         self.current: Position | None = None
+        self.unused: Position | None = None
         self.finished: Position | None = None
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.skipped = Skipped()
@@ -82,7 +84,6 @@ class Session:
             if kept.is_sound and is_alike and kept.setup.workers == loader.num_workers:
                 return kept
             kept.close()
-        loader.check_worker_number_rationality()
         assert position.base_seed is not None
         place = loader.num_workers, position.rank, position.ranks
         setup = Setup(recipe, loader.worker_init_fn, position.base_seed, *place)

@@ -54,5 +54,5 @@ def _rebuilt(origin: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
 
 
 def is_lightning(frame: FrameType) -> bool:
-    """Lightning stops at a loader's length without asking for more, so it never ends a pass."""
+    """Whether Lightning made a call. Its checkpoints use the plain protocol, with no hook."""
     return str(frame.f_globals.get("__name__")).startswith(("lightning.", "pytorch_lightning."))

@@ -1,0 +1,119 @@
+"""Lightning and Accelerate in one process."""
+
+import itertools
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from accelerate import Accelerator, skip_first_batches
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
+
+import gpuaug
+from tests.integrations.programs import Model, make, seen, trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
+
+
+def shuffled():
+    return make(20, 2, shuffle=True, seed=0)
+
+
+@pytest.fixture(scope="module")
+def whole_run(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("checkpoints"), Model()
+    callbacks = [
+        ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=5),
+        ModelCheckpoint(folder, "validated-{epoch}", save_top_k=-1, save_on_train_epoch_end=False),
+        ModelCheckpoint(folder, "{epoch}", save_top_k=-1, every_n_epochs=2),
+    ]
+    trainer(max_epochs=3, callbacks=callbacks).fit(model, shuffled(), make(4, 2))
+    return model, folder
+
+
+def test_lightning_runs_every_step_and_validation(whole_run):
+    model, _ = whole_run
+    loader = shuffled()
+    assert (len(model.steps), model.validations) == (30, 3)
+    assert model.steps == [seen(batch) for _ in range(3) for batch in loader]
+
+
+@pytest.mark.parametrize(
+    ("name", "taken"), [("step=15", 15), ("step=10", 10), ("validated-epoch=0", 10)]
+)
+def test_lightning_resumes_exactly(whole_run, name, taken):
+    whole, folder = whole_run
+    model = Model()
+    trainer(max_epochs=3).fit(model, shuffled(), make(4, 2), ckpt_path=folder / f"{name}.ckpt")
+    assert model.steps == whole.steps[taken:]
+
+
+def test_after_an_epochs_end_lightning_needs_set_epoch(whole_run):
+    class Resuming(Model):
+        def train_dataloader(self):
+            loader = shuffled()
+            loader.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+            return loader
+
+        def val_dataloader(self):
+            return make(4, 2)
+
+    whole, folder = whole_run
+    for name, taken in [("epoch=1", 20), ("step=15", 15)]:
+        trainer(max_epochs=3).fit(model := Resuming(), ckpt_path=folder / f"{name}.ckpt")
+        assert model.steps == whole.steps[taken:]
+
+
+def test_lightning_can_be_pickled_in_mid_epoch():
+    batches = CombinedLoader(shuffled())
+    next(iter(batches))
+    assert len(pickle.loads(pickle.dumps(batches)).flattened[0]) == 10
+
+
+def test_lightning_predicts_through_a_rebuilt_loader():
+    model = Model()
+    model.predict_step = seen
+    assert trainer().predict(model, make(6, 2, seed=0)) == list(map(seen, make(6, 2, seed=0)))
+
+
+@pytest.fixture
+def accelerator():
+    return Accelerator(cpu=True)
+
+
+def test_accelerate_keeps_the_loader_and_its_state(accelerator):
+    expected = list(map(seen, shuffled()))
+    loader, resumed = accelerator.prepare(shuffled(), shuffled())
+    assert list(map(seen, itertools.islice(loader, 3))) == expected[:3]
+    resumed.load_state_dict(loader.state_dict())
+    assert list(map(seen, resumed)) == expected[3:]
+    assert resumed.stats().batches == 7
+
+
+def test_accelerate_can_skip_batches(accelerator):
+    rest = skip_first_batches(accelerator.prepare(make(8, 2)), 3)
+    assert [(step["shape"], step["indices"]) for step in map(seen, rest)] == [
+        ([2, 3, 8, 8], [6, 7])
+    ]
+
+
+def test_accelerate_leaves_other_loaders_as_they_were(accelerator):
+    shuffled()
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(4), 2))
+    assert not isinstance(loader, gpuaug.DataLoader)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+IMPORTED_LATE = """
+import gpuaug
+loader = gpuaug.DataLoader([1], batch_transform=lambda batch: "transformed")
+import accelerate
+print(*accelerate.Accelerator(cpu=True).prepare(loader))
+"""
+
+
+def test_accelerate_may_be_imported_after_the_loader_is_made():
+    printed = subprocess.check_output([sys.executable, "-c", IMPORTED_LATE], text=True)
+    assert printed.split() == ["transformed"]

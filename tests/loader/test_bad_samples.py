@@ -1,0 +1,181 @@
+import errno
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import data
+
+import gpuaug
+from gpuaug import transforms as T
+from gpuaug.transforms.base import Transform
+from tests.loader.helpers import NOISE, Calls, Files, Stream, grey_files, run
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
+WORKERS = pytest.mark.parametrize("workers", [0, 1])
+
+
+@pytest.fixture
+def damaged(tmp_path):
+    """Ten files, of which number 3 is cut in half and number 6 is empty."""
+    paths = grey_files(tmp_path, 10)
+    whole = Path(paths[3]).read_bytes()
+    Path(paths[3]).write_bytes(whole[: len(whole) * 2 // 3])
+    Path(paths[6]).write_bytes(b"")
+    return Files(paths)
+
+
+def labels_of(loader):
+    """Each batch's labels, once its images are seen to be theirs."""
+    batches = list(loader)
+    for images, labels in batches:
+        assert (images.cpu().flatten(1) == 10 * labels[:, None]).all()
+    return [labels.tolist() for _, labels in batches]
+
+
+def make(dataset, batch_size=4, **options):
+    return gpuaug.DataLoader(dataset, batch_size, dtype=torch.uint8, seed=0, **options)
+
+
+def test_an_error_comes_at_its_batch_and_the_pass_can_go_on(damaged, backend):
+    batches, seen = iter(make(damaged, 2, **backend)), []
+    for _ in range(5):
+        try:
+            seen.append(next(batches)[1].tolist())
+        except gpuaug.SampleError as error:
+            seen.append((error.index, error.source, error.source in str(error)))
+    bad = [(index, damaged.paths[index], True) for index in (3, 6)]
+    assert seen == [[0, 1], bad[0], [4, 5], bad[1], [8, 9]]
+
+
+def test_skip_shortens_the_batch(damaged, backend):
+    loader = make(damaged, on_error="skip", **backend)
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"Skipped dataset\[[36]\].*png"):
+        assert labels_of(loader) == labels_of(loader) == [[0, 1, 2], [4, 5, 7], [8, 9]]
+    assert [(e.index, e.source) for e in loader.skipped] == [(i, damaged.paths[i]) for i in (3, 6)]
+
+
+def test_replace_keeps_the_batch_whole(damaged, backend):
+    loader = make(damaged, on_error="replace", **backend)
+    labels = labels_of(loader)
+    assert [labels[0][:3], labels[1][:2], labels[1][3]] == [[0, 1, 2], [4, 5], 7]
+    assert [len(batch) for batch in labels] == [4, 4, 2]
+    assert {error.index for error in loader.skipped} == {3, 6}
+    assert labels == labels_of(make(damaged, on_error="replace", num_workers=2, **backend))
+
+
+@pytest.mark.parametrize("sampler", [list, data.SubsetRandomSampler])
+def test_a_replacement_never_comes_from_outside_the_sampler(damaged, sampler):
+    loader = make(damaged, 3, sampler=sampler([3, 6, 9]), on_error="replace")
+    assert labels_of(loader) == [[9, 9, 9]]
+
+
+def test_an_emptied_batch_is_left_out_or_refilled_when_distributed(damaged):
+    assert len(labels_of(make(damaged, 1, on_error="skip"))) == 8
+    shards = [data.DistributedSampler(damaged, 2, rank, shuffle=False) for rank in (0, 1)]
+    steps = [len(labels_of(make(damaged, 1, sampler=one, on_error="skip"))) for one in shards]
+    assert steps == [5, 5]
+
+
+def test_a_stream_skips_or_repeats(damaged):
+    stream = Stream(damaged.__getitem__, 8)
+    assert labels_of(make(stream, on_error="skip")) == [[0, 1, 2], [4, 5, 7]]
+    assert labels_of(make(stream, on_error="replace")) == [[0, 1, 2, 0], [4, 5, 7, 7]]
+
+
+class Unpicklable(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+def raises_at_five(index):
+    if index == 5:
+        raise Unpicklable("planted", "fault")
+    return index
+
+
+class Batched(Calls):
+    def __getitems__(self, indices):
+        return list(map(self.function, indices))
+
+
+@WORKERS
+@pytest.mark.parametrize("kind", [Calls, Batched, Stream])
+def test_a_dataset_that_raises_is_named_by_index(kind, workers):
+    with pytest.raises(gpuaug.SampleError, match=r"dataset\[5\].*planted fault") as caught:
+        list(make(kind(raises_at_five, 8), num_workers=workers))
+    assert caught.value.index == 5
+    assert workers or isinstance(caught.value.__cause__, Unpicklable)
+
+
+@WORKERS
+def test_none_is_named_by_index_and_can_be_skipped(workers):
+    samples = [0, 1, None, 3]
+    with pytest.raises(gpuaug.SampleError, match=r"dataset\[2\].*returned None"):
+        list(make(samples, num_workers=workers))
+    assert next(iter(make(samples, num_workers=workers, on_error="skip"))).tolist() == [0, 1, 3]
+    assert len(next(iter(make(samples, num_workers=workers, on_error="replace")))) == 4
+
+
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+def test_a_dataset_where_everything_fails_ends_in_an_error(tmp_path, on_error):
+    missing = Files([str(tmp_path / "gone.jpg")] * 6)
+    with pytest.raises(gpuaug.SampleError, match=r"The last was.*gone.jpg"):
+        list(make(missing, on_error=on_error))
+
+
+def test_an_endless_stream_of_failures_ends_too():
+    with pytest.raises(gpuaug.SampleError, match="in a row"):
+        list(make(Stream(lambda _: None, 10**12), on_error="skip"))
+
+
+def test_many_bad_samples_give_few_warnings():
+    loader = make([1] + [None] * 150, on_error="skip")
+    with pytest.warns(gpuaug.GpuaugWarning) as said:
+        run(loader)
+    assert (len(said), len(loader.skipped)) == (12, 150)
+
+
+def test_a_failing_drive_is_never_skipped(tmp_path, monkeypatch):
+    def fail(path, *_):
+        raise OSError(errno.EIO, "Input/output error", "photo.jpg")
+
+    with pytest.raises(gpuaug.SampleError, match=r"photo\.jpg.*Input/output"):
+        list(make(Calls(fail), on_error="skip"))
+
+    monkeypatch.setattr("gpuaug.storage.failures.PAUSES", (0.0, 0.0))
+    read_bytes = gpuaug.storage.failures.persist
+    monkeypatch.setattr("gpuaug.storage.store.read_bytes", lambda path, _: read_bytes(fail, path))
+    loader = make(Files(grey_files(tmp_path, 1)), on_error="skip")
+    with pytest.raises(gpuaug.SampleError, match=r"0\.png.*storage failed"):
+        list(loader)
+    assert not loader.skipped
+
+
+@pytest.mark.parametrize(
+    ("sample", "transform", "said"),
+    [
+        (torch.zeros(3, 4, 4), lambda: T.CenterCrop(2), "no leaves"),
+        (gpuaug.Image(NOISE), Transform, "records nothing"),
+    ],
+)
+def test_a_fault_in_the_program_is_never_skipped(sample, transform, said):
+    loader = make([sample], transform=transform(), on_error="skip")
+    with pytest.raises(gpuaug.SampleError, match=rf"dataset\[0\].*{said}"):
+        list(loader)
+    assert not loader.skipped
+
+
+@pytest.mark.parametrize(
+    ("sample", "said"),
+    [
+        (lambda path: gpuaug.Image(path + "x"), "no such file.*Check the path"),
+        (lambda path: (gpuaug.Image(path), gpuaug.Mask(NOISE[..., 0])), r"\(16, 16\).*resize"),
+        (gpuaug.Image, "pad_if_needed"),
+    ],
+    ids=["missing", "mask of another size", "crop too large"],
+)
+def test_errors_name_the_index_the_file_and_the_remedy(tmp_path, sample, said):
+    (path,) = grey_files(tmp_path, 1)
+    with pytest.raises(gpuaug.SampleError, match=rf"dataset\[0\].*{said}") as caught:
+        list(make([sample(path)], transform=T.RandomCrop(20)))
+    assert path in str(caught.value)
