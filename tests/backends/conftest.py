@@ -6,10 +6,9 @@ from gpuaug.backends.choice import open_backend, resolve_device
 
 @pytest.fixture(
     params=[
-        pytest.param(("kornia", "cpu"), id="kornia"),
-        pytest.param(("dali", "cpu"), id="dali"),
-        pytest.param(("kornia", "cuda"), id="kornia-cuda", marks=pytest.mark.gpu),
-        pytest.param(("dali", "cuda"), id="dali-cuda", marks=pytest.mark.gpu),
+        pytest.param((name, device), id=f"{name}-{device}", marks=marks)
+        for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
+        for name in ("kornia", "dali")
     ]
 )
 def open_batched(request):

@@ -28,7 +28,7 @@ def read_settings() -> Settings:
         pipelines=int(_number("PIPELINES", 2, 1, 16)),
         huffman_threshold=int(_number("HUFFMAN_THRESHOLD", 10**6, 0)),
         hardware_load=_number("HARDWARE_LOAD", 0.65, 0, 1, whole=False),
-        part_bytes=int(_number("PART_MB", 384, 1)) * 2**20,
+        part_bytes=int(_number("PART_MB", 256, 1)) * 2**20,
         verify_jpeg=bool(_number("VERIFY_JPEG", 0, 0, 1)),
     )
 
