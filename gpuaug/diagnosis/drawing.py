@@ -21,7 +21,7 @@ Rgb = tuple[int, int, int]
 
 _SHORTEST_TILE, _LONGEST_TILE, _SHEET_WIDTH = 128, 384, 1200
 _GAP, _LINE = 6, 16
-_TINT = 0.45
+_TINT = 0.35
 _USUAL_IGNORE = 255
 _GOLDEN_RATIO = 0.618034
 
@@ -46,12 +46,9 @@ def _fitted(text: str, width: float) -> str:
     return text
 
 
-def zoom_for(panels: Sequence[Panel]) -> float:
-    """One zoom for the whole sheet, so that sizes can be compared."""
-    longest = max(max(panel.size) for panel in panels)
-    return (
-        math.ceil(_SHORTEST_TILE / longest) if longest < _LONGEST_TILE else _LONGEST_TILE / longest
-    )
+def shown_side(side: int) -> int:
+    """A small picture is enlarged by a whole factor, and a large one shrunk."""
+    return min(_LONGEST_TILE, side * math.ceil(_SHORTEST_TILE / side))
 
 
 def paint(

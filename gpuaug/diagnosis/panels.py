@@ -133,4 +133,4 @@ def _soft_label(shares: torch.Tensor, classes: Classes) -> list[str]:
         return []
     top = shares.float().topk(min(2, len(shares)))
     pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-    return [f"{class_name(label, classes)} {share:.0%}" for label, share in pairs if share > 0]
+    return [f"{class_name(label, classes)}: {share:.0%}" for label, share in pairs if share > 0]

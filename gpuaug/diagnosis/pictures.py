@@ -64,18 +64,20 @@ def preview(
     path of an image. A loader lends its transform, leaves, backend and device, and is left as it
     was.
     """
-    source, options = unwrapped(source), {"seed": seed, "leaves": leaves, "device": "cpu"}
+    source = unwrapped(source)
+    options: dict[str, Any] = {"seed": seed, "leaves": leaves, "device": "cpu"}
     if isinstance(source, DataLoader):
         transform = source.transform if transform is None else transform
         options.update(leaves=leaves or source.leaves, backend=source.backend, device=source.device)
     dataset, index = _indexable(source, index)
-    classes = getattr(dataset, "classes", None) if classes is None else classes
+    if classes is None and isinstance(getattr(dataset, "classes", None), list | tuple):
+        classes = dataset.classes
     groups = [_drawn(dataset, [index] * positive_int("draws", draws), transform, options)]
     captions = [f"draw {number + 1}" for number in range(draws)]
     if transform is not None:
         groups.insert(0, _drawn(dataset, [index], None, options))
         captions.insert(0, "original")
-    captions[0] += f"  {caption_of(groups[0][0], classes)}"
+    captions[0] = f"{caption_of(groups[0][0], classes)}  {captions[0]}".lstrip()
     return _picture(groups, captions, None, classes)
 
 
@@ -118,18 +120,18 @@ def _picture(
             "Found no image to show. Pass what a loader yields, or a (B, C, H, W) tensor. For a "
             "loader or a dataset, use gpuaug.preview."
         )
-    zoom = drawing.zoom_for([panel for panels in layouts[-1] for panel in panels])
+    # One zoom for a group lets its sizes be compared. An original is shown as large as its draws.
+    sides = [max(max(panel.size) for panel in itertools.chain(*layout)) for layout in layouts]
+    shown_side = drawing.shown_side(sides[-1])
     cells, is_guess = [], False
-    for group, layout in zip(groups, layouts, strict=True):
+    for group, layout, side in zip(groups, layouts, sides, strict=True):
         readings = {path: reading_of(column, given) for path, column in _columns(group).items()}
         is_guess |= any(reading.is_guess for reading in readings.values())
-        # A large original would dwarf its crops.
-        fitting = min(zoom, drawing.zoom_for([panel for panels in layout for panel in panels]))
         for sample, panels in zip(group, layout, strict=True):
             tiles = []
             for panel in panels:
                 pixels = readings[panel.base.path].pixels(panel.base) if panel.base else None
-                tiles.append(drawing.paint(panel, pixels, fitting, sample, classes))
+                tiles.append(drawing.paint(panel, pixels, shown_side / side, sample, classes))
             cells.append(tiles)
     return drawing.sheet(list(zip(cells, captions, strict=True)), _GUESSED if is_guess else "")
 

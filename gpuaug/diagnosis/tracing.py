@@ -139,5 +139,7 @@ def _builtin_name(function: Any, caller: FrameType) -> str:
 def _public(module: str, name: str) -> str:
     """The name that users know: `skimage.transform.rotate`, not `...transform._warps.rotate`."""
     first, *rest = module.split(".")
-    parts = [first.lstrip("_"), *itertools.takewhile(lambda part: part[:1] != "_", rest)]
+    parts = [first.lstrip("_"), *(part for part in rest if not part.startswith("_"))]
+    while len(parts) > 1 and ".".join(parts) not in sys.modules:
+        parts.pop()
     return ".".join(part for part, _ in itertools.groupby([*parts, *name.split(".")]))
