@@ -18,10 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"gpuaug {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in _COMMANDS:
-        try:
-            module = importlib.import_module(f"gpuaug.cli.{name}")
-        except ModuleNotFoundError:  # TEMPORARY
-            continue
+        module = importlib.import_module(f"gpuaug.cli.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)

@@ -30,14 +30,8 @@ def pixel_boxes(
 ) -> Boxes:
     """Boxes that are batched in pixels even if `relative`, and that insist on a `canvas`."""
     boxes = Boxes(corners, relative=relative, fields=fields)
-    boxes._canvas = canvas
-    if relative:
-        boxes._as_given = _in_pixels  # type: ignore[method-assign]
+    boxes._canvas, boxes._relative = canvas, False
     return boxes
-
-
-def _in_pixels(corners: np.ndarray, canvas: Size) -> np.ndarray:
-    return corners.astype(np.float32)
 
 
 def drawn_masks(shapes: list[bytearray], size: Size, name: str) -> Masks:

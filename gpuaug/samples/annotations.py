@@ -55,7 +55,9 @@ class Boxes(Annotation):
             raise BadSample(f"Boxes takes shape (N, 4) or (4,), not {boxes.shape}.")
         self._corners = _to_corners(boxes.reshape(-1, 4), self._format)
         self._check(boxes.reshape(-1, 4), relative)
-        self._relative, self._stack = relative, stack or self._lone
+        # Whether `_corners` are fractions of the canvas, and whether the batch's boxes are.
+        self._held_relative = self._relative = relative
+        self._stack = stack or self._lone
         if isinstance(fields, str | int):
             fields = (fields,)
         self._fields = None if fields is None else tuple(fields)
@@ -78,7 +80,7 @@ class Boxes(Annotation):
                 raise BadSample(f"box {row}, {given[row].tolist()}, {problem}.")
 
     def _in_pixels(self, canvas: Size) -> np.ndarray:
-        return self._corners * (canvas[::-1] * 2) if self._relative else self._corners
+        return self._corners * (canvas[::-1] * 2) if self._held_relative else self._corners
 
     def _moved(self, start: Size, ops: Sequence[Op]) -> tuple[np.ndarray, np.ndarray]:
         """All boxes as xyxy pixels after `ops`, and which of them to keep."""

@@ -16,7 +16,7 @@ from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.leaves import Image, Leaf, PixelLeaf
 from gpuaug.samples.recording import Recording
 from gpuaug.samples.sources import InMemory
-from gpuaug.storage import open_now
+from gpuaug.storage.known_headers import open_for_header
 from gpuaug.storage.types import Opened
 
 _NO_SIZE = (0, 0)
@@ -135,7 +135,7 @@ class Resolver:
         key = file_key(leaf)
         opened = self._opened.get(key)
         if opened is None:
-            opened = self._opened[key] = open_now(source, leaf._reading)
+            opened = self._opened[key] = open_for_header(source, leaf._reading)
         return opened
 
     def _replay(self, recording: Recording) -> list[list[Track]]:

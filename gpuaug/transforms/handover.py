@@ -140,7 +140,7 @@ def _boxes(track: Track, result: Any, size: Size) -> Track:
     keep &= (last > 0) | (first == 0)
     if not boxes._stack:
         corners[~keep] = _OFF_THE_CANVAS
-    boxes._corners = corners / (size[::-1] * 2) if boxes._relative else corners
+    boxes._corners = corners / (size[::-1] * 2) if boxes._held_relative else corners
     return Track(boxes, None, size, [], size)
 
 

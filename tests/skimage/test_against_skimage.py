@@ -13,6 +13,7 @@ import torch
 import gpuaug
 from gpuaug import skimage as ours
 from gpuaug import transforms as T
+from gpuaug.storage import known_headers
 from tests.loading import blocks, load, noise, waves
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
@@ -174,6 +175,17 @@ def test_recording_reads_nothing(tmp_path):
     leaf = ((leaf[2:, :, ::-1] - MEAN) * 2).astype(np.float32).transpose(2, 0, 1)
     PIL.Image.new("RGB", (20, 16)).save(tmp_path / "later.png")
     assert leaf.shape == (3, 6, 10)
+
+
+def test_shape_reads_a_file_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    reads, read = [], known_headers.read_stamped
+    monkeypatch.setattr(known_headers, "read_stamped", lambda path: reads.append(1) or read(path))
+    PIL.Image.new("L", (5, 4), 9).save(path := tmp_path / "a.png")
+    assert [ours.imread(path).shape for _ in range(3)] == [(4, 5)] * 3
+    assert len(reads) == 1
+    assert np.asarray(ours.imread(path)).tolist() == [[9] * 5] * 4
+    PIL.Image.new("RGB", (70, 60)).save(path)
+    assert ours.imread(path).shape == (60, 70, 3)
 
 
 def test_as_gray_and_arrays_as_input(files):

@@ -1,0 +1,48 @@
+"""Remembers headers, so that code which asks for `.shape` does not read each file in every epoch."""
+
+from __future__ import annotations
+
+from gpuaug._errors import BadSample
+from gpuaug.storage import codecs
+from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.sources import read_stamp, read_stamped
+from gpuaug.storage.store import name_of, open_now
+from gpuaug.storage.types import Header, Opened, Patch, Reading, Source, Window
+
+# About 40 MB. Once full it keeps what it has, which under shuffling beats evicting.
+_MOST_FILES = 100_000
+
+_known: dict[str, tuple[str, Header]] = {}
+
+
+def open_for_header(source: Source, reading: Reading) -> Opened:
+    """As `open_now`, but a file that is known and unchanged is read only if pixels are asked for."""
+    if not isinstance(source, str):
+        return open_now(source, reading)
+    known = _known.get(source)
+    if known is not None and known[0] == read_stamp(source):
+        return _Unread(source, reading, known[1])
+    data, stamp = read_stamped(source)
+    opened = EncodedImage(name_of(source), data, reading)
+    if stamp and (known is not None or len(_known) < _MOST_FILES):
+        _known[source] = stamp, opened.header
+    return opened
+
+
+class _Unread:
+    encoded: bytes | None = None
+
+    def __init__(self, source: str, reading: Reading, header: Header) -> None:
+        self._source, self._reading = source, reading
+        self.name, self.header = name_of(source), header
+        try:
+            self.channels, self.dtype = codecs.pixel_format(header, reading)
+        except BadSample as error:
+            error.source = self.name
+            raise
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        opened = open_now(self._source, self._reading)
+        if opened.header != self.header:
+            raise BadSample("the file changed while it was in use. Load it again.", self.name)
+        return opened.patch(window, reduce)
