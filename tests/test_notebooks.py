@@ -23,6 +23,7 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     monkeypatch.setenv("GPUAUG_NOTEBOOK_SMALL", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # torch's threads spin badly beside other tests.
 
 
 def read(number):

@@ -194,12 +194,15 @@ def _with_column_looks(sample: list[Entry], first: list[Entry]) -> list[Entry]:
 def _identified(sample: list[Entry]) -> list[Entry]:
     """Guess the kind of each tensor that has none noted, from its name, shape and type."""
     images = [entry.value for entry in sample if entry.kind == "image"]
+    masks = [entry.look for entry in sample if entry.kind == "mask"]
     for at, entry in enumerate(sample):
         if entry.kind or not isinstance(entry.value, torch.Tensor):
             continue
         sample[at] = entry = _guessed(entry, images[0] if images else None)
         if entry.kind == "image":
             images.append(entry.value)
+        elif entry.kind == "mask":  # A prediction is coloured like the target beside it.
+            sample[at] = entry._replace(look=masks[0] if masks else entry.look)
     return sample
 
 

@@ -25,7 +25,7 @@ _FEWEST_ROUNDS = 3
 class Diagnosis:
     """A loader as seen from outside. `findings` maps the name of each oddity to a sentence.
 
-    The speed and the waiting share leave out each pass's first batch, as `loader.stats()` does.
+    The speed and the waiting share leave out each pass's first batch, unless passes are short.
     """
 
     bottleneck: Stage
@@ -66,8 +66,12 @@ class Diagnosis:
 
 def conclude(timeline: Timeline, loader: Any) -> Diagnosis:
     steady = verdicts.total(timeline.spans)
-    elapsed = steady.waiting + steady.consumer
-    share = verdicts.waiting_share(steady) if elapsed else float(timeline.batches > 0)
+    judged = steady
+    # In a short pass, the workers do much of their work during the wait for its first batch.
+    if not steady.batches or steady.batches < _FEWEST_ROUNDS * timeline.workers * timeline.passes:
+        starts = timeline.first_wait + timeline.later_first_waits
+        judged = steady._replace(stepped=timeline.samples, waiting=steady.waiting + starts)
+    share = verdicts.waiting_share(judged)
     restarts = timeline.passes - 1
     start = timeline.later_first_waits / restarts if restarts > 0 else timeline.first_wait
     slowdown = verdicts.slowdown(timeline.spans, 1, Staffing(threads=1, workers=0))
@@ -77,10 +81,10 @@ def conclude(timeline: Timeline, loader: Any) -> Diagnosis:
         advice=advice,
         batches=timeline.batches,
         samples=timeline.samples,
-        images_per_second=(steady.stepped or timeline.samples) / (elapsed or start or 1.0),
+        images_per_second=judged.stepped / (judged.waiting + judged.consumer or 1.0),
         waiting_share=share,
         first_batch_seconds=start,
-        waiting_seconds=steady.waiting,
+        waiting_seconds=judged.waiting,
         consumer_seconds=steady.consumer,
         slowdown=slowdown,
         findings={

@@ -160,6 +160,13 @@ def test_annotations_stay_off_an_image_with_another_geometry():
     assert not tile(picture, WIDTH + 2).any()
 
 
+def test_a_prediction_is_drawn_beside_its_target_in_the_same_colours():
+    ids = (PIXELS[..., 0] > 200).astype(np.uint8)
+    images, masks = batch_of((gpuaug.Image(BLACK), gpuaug.Mask(ids, fill=255)))
+    picture = gpuaug.show((images, masks, masks.clone()))
+    assert (tile(picture) == tile(picture, WIDTH + 2)).all()
+
+
 def test_depth_has_its_own_panel_and_no_boxes_is_fine():
     depth = np.tile(np.linspace(5, 80, WIDTH, dtype=np.float32), (HEIGHT, 1))
     picture = gpuaug.show(batch_of((gpuaug.Image(PIXELS), gpuaug.Depth(depth), gpuaug.Boxes([]))))

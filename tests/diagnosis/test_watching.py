@@ -73,6 +73,11 @@ def test_a_slow_loader_and_a_slow_step(stats_of):
     assert (quick.bottleneck, quick.findings) == ("consumer", {})
 
 
+def test_short_epochs_count_their_first_wait(stats_of):
+    stats = stats_of(Planted([1.9, 0.0], num_workers=2), step=0.1, epochs=3)
+    assert (stats.bottleneck, stats.images_per_second) == ("dataset", pytest.approx(4))
+
+
 @pytest.mark.parametrize(
     ("waits", "workers", "findings"),
     [
