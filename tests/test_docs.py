@@ -37,7 +37,7 @@ def _scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("_scratch_folder")
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page):
     names = {"__name__": "example"}
     for code in examples(page):

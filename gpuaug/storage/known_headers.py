@@ -1,4 +1,4 @@
-"""Remembers headers, so that code which asks for `.shape` does not read each file in every epoch."""
+"""Remembers headers, so that asking for `.shape` does not read each file in every epoch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _known: dict[str, tuple[str, Header]] = {}
 
 
 def open_for_header(source: Source, reading: Reading) -> Opened:
-    """As `open_now`, but a file that is known and unchanged is read only if pixels are asked for."""
+    """As `open_now`, but a known and unchanged file is read only if its pixels are asked for."""
     if not isinstance(source, str):
         return open_now(source, reading)
     known = _known.get(source)

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuaug._jit import helper
 from gpuaug.backends.cpu.intrinsics import pointer
-from gpuaug.backends.cpu.layout import BOUNDS, FILL
-from gpuaug.plan.program import FAR, HORIZON
+from gpuaug.backends.cpu.layout import BOUNDS, FILL, NEAREST, SAMPLING
+from gpuaug.plan.program import FAR, HORIZON, NEAREST_BIAS
 
 _F32 = np.float32(0)
 
@@ -88,6 +88,9 @@ def paint(
             u, v = mapped(packed, at, x, y)
             share = min(max(min(u - left, right - u) + 0.5, 0.0), 1.0)
             share *= min(max(min(v - top, bottom - v) + 0.5, 0.0), 1.0)
+            if packed[SAMPLING] == NEAREST:
+                inside = left <= u + NEAREST_BIAS < right and top <= v + NEAREST_BIAS < bottom
+                share = 1.0 if inside else 0.0
             for channel in range(channels if share < 1 else 0):
                 plane, fill = (
                     pointer(row + channel * plane_stride, _F32),
