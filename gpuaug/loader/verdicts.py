@@ -79,15 +79,23 @@ def slowdown(spans: Sequence[Span], first_batch: int, staffing: Staffing) -> Slo
         for one in each
     ]
     at = _change_point(np.log(costs))
-    before, after = total(spans[:at]), total(spans[at:])
     if statistics.median(costs[at:]) < _SLOWDOWN * statistics.median(costs[:at]):
         return None
+    before, after = _without_hiccups(spans[:at]), _without_hiccups(spans[at:])
     factor = _pace(after) / _pace(before) if _pace(before) else 0.0
     if factor < _SLOWDOWN:
         return None
-    early, late = loads(before, staffing), loads(after, staffing)
-    cause = max(late, key=lambda stage: late[stage] - early[stage])
-    return Slowdown(first_batch + before.batches, cause, factor)
+    cause = max(each[0], key=lambda stage: _usual(each[at:], stage) - _usual(each[:at], stage))
+    return Slowdown(first_batch + total(spans[:at]).batches, cause, factor)
+
+
+def _without_hiccups(spans: Sequence[Span]) -> Span:
+    """The sum of all but the slowest few, so that one late compilation hides nothing."""
+    return total(sorted(spans, key=_pace)[: -1 - len(spans) // 20])
+
+
+def _usual(each: Sequence[dict[Stage, float]], stage: Stage) -> float:
+    return statistics.median(one[stage] for one in each)
 
 
 def _pace(span: Span) -> float:

@@ -74,11 +74,11 @@ class Stream(IterableDataset):
                 yield self.function(index)
 
 
-def grey_files(folder, count):
-    """PNGs whose every value is ten times their index."""
-    paths = [str(folder / f"{index}.png") for index in range(count)]
+def grey_files(folder, count, suffix="png", side=16):
+    """Images whose every value is ten times their index, which even JPEG can keep exactly."""
+    paths = [str(folder / f"{index}.{suffix}") for index in range(count)]
     for index, path in enumerate(paths):
-        PIL.Image.fromarray(np.full((16, 16, 3), 10 * index, np.uint8)).save(path)
+        PIL.Image.fromarray(np.full((side, side, 3), 10 * index, np.uint8)).save(path, quality=100)
     return paths
 
 

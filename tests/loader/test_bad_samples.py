@@ -14,12 +14,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
 WORKERS = pytest.mark.parametrize("workers", [0, 1])
 
 
-@pytest.fixture
-def damaged(tmp_path):
+@pytest.fixture(params=["png", "jpg"])
+def damaged(request, tmp_path):
     """Ten files, of which number 3 is cut in half and number 6 is empty."""
-    paths = grey_files(tmp_path, 10)
+    paths = grey_files(tmp_path, 10, request.param, side=256)
     whole = Path(paths[3]).read_bytes()
-    Path(paths[3]).write_bytes(whole[: len(whole) * 2 // 3])
+    Path(paths[3]).write_bytes(whole[: len(whole) // 2])
     Path(paths[6]).write_bytes(b"")
     return Files(paths)
 
@@ -49,7 +49,7 @@ def test_an_error_comes_at_its_batch_and_the_pass_can_go_on(damaged, backend):
 
 def test_skip_shortens_the_batch(damaged, backend):
     loader = make(damaged, on_error="skip", **backend)
-    with pytest.warns(gpuaug.GpuaugWarning, match=r"Skipped dataset\[[36]\].*png"):
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"Skipped dataset\[[36]\].*[36]\.(png|jpg)"):
         assert labels_of(loader) == labels_of(loader) == [[0, 1, 2], [4, 5, 7], [8, 9]]
     assert [(e.index, e.source) for e in loader.skipped] == [(i, damaged.paths[i]) for i in (3, 6)]
 

@@ -65,7 +65,7 @@ def test_a_slow_dataset_is_found_in_workers(planted):
 
 @pytest.mark.parametrize("stage", ["decode", "dataset", "consumer"])
 def test_a_slowdown_in_mid_run_is_located(planted, stage):
-    slowdown = planted(stage, batches=45, start=30).slowdown
+    slowdown = planted(stage, batches=45, start=30, seconds=0.08).slowdown
     assert slowdown.cause == stage
     # The loader is up to four batches ahead when the delay begins.
     assert 28 <= slowdown.batch <= 36
@@ -101,6 +101,11 @@ def test_a_long_run_is_located_in_bounded_memory():
 )
 def test_no_slowdown_is_invented(read_seconds):
     assert recorded(read_seconds)[1].slowdown is None
+
+
+def test_an_early_hiccup_hides_no_slowdown():
+    _, stats = recorded([0.001] * 10 + [5.0] + [0.001] * 49 + [0.01] * 40)
+    assert stats.slowdown[:2] == (60, "storage")
 
 
 def test_the_slowest_files_come_first():
