@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from gpuaug.samples import nest
-from gpuaug.samples.collate import LOOK, ROLE, latest_looks
 from gpuaug.samples.leaves import Leaf
 from gpuaug.samples.nest import Path
 from gpuaug.samples.sources import is_pil_image
+from gpuaug.samples.tags import LOOK, ROLE
 
 Look = tuple[Any, ...]
-"""A kind, a geometry (None if unknown), and the details that `samples.collate` notes for it."""
+"""A kind, a geometry (None if unknown), and the details that `samples.tags` notes for it."""
 
 _UNKNOWN: Look = ("", None)
 _USUAL_CHANNELS = (1, 3, 4)
@@ -47,7 +47,7 @@ def samples_of(batch: Any) -> list[list[Entry]]:
     sizes = _true_sizes(batch)
     batch = batch if sizes is None else batch[0]
     count, is_stacked = _count(batch)
-    splitter = _Splitter(count, is_stacked, is_ours=sizes is not None)
+    splitter = _Splitter(count, is_stacked)
     splitter.visit(batch, (), None if is_stacked or _sample_list(batch) else 0)
     samples = [_identified(_with_column_looks(s, splitter.samples[0])) for s in splitter.samples]
     for sample, size in zip(samples, [] if sizes is None else sizes.tolist(), strict=False):
@@ -141,9 +141,9 @@ def _count(batch: Any) -> tuple[int, bool]:
 
 
 class _Splitter:
-    def __init__(self, count: int, is_stacked: bool, is_ours: bool) -> None:
+    def __init__(self, count: int, is_stacked: bool) -> None:
         self.samples: list[list[Entry]] = [[] for _ in range(count)]
-        self._is_stacked, self._is_ours = is_stacked, is_ours
+        self._is_stacked = is_stacked
 
     def visit(self, node: Any, path: Path, row: int | None) -> None:
         """`row` is None until the axis or the list that runs over the samples has been met."""
@@ -161,8 +161,6 @@ class _Splitter:
 
     def _tensor(self, tensor: torch.Tensor, path: Path, row: int | None) -> None:
         look = _noted_look(tensor)
-        if self._is_ours and look is _UNKNOWN and tensor.ndim > 1:
-            look = latest_looks.get(path, look)
         tensor = tensor.detach().as_subclass(torch.Tensor)
         if row is not None:
             self.samples[row].append(Entry(path, tensor, look))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpuaug.diagnosis.entries import Entry
-from gpuaug.samples.collate import latest_looks
+from gpuaug.samples.tags import latest_looks
 
 Steps = Sequence[tuple[Sequence[float], Sequence[float]]]
 """Each (scale, offset) that was applied to pixels in [0, 1], in order."""

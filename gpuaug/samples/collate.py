@@ -10,30 +10,16 @@ from torch.utils.data import default_collate
 
 from gpuaug._errors import SampleError
 from gpuaug.samples import nest
-from gpuaug.samples.annotations import Annotation, Boxes, Keypoints
+from gpuaug.samples.annotations import Annotation
 from gpuaug.samples.jobs import Job
-from gpuaug.samples.leaves import Depth, Mask, Masks
+from gpuaug.samples.leaves import Mask, Masks
 from gpuaug.samples.marking import Marked, Slot
 from gpuaug.samples.nest import Path
-
-KIND = "_gpuaug_leaf"
-"""The attribute by which `filled` tells `pad_collate` a tensor's kind of leaf, and its fill."""
+from gpuaug.samples.tags import KIND, LOOK, ROLE, kind_of, look_of, role_of
 
 
 class _Rows(list[Any]):
     """A list that can carry `KIND`."""
-
-
-ROLE = "_gpuaug_role"
-"""The attribute by which a batch's tensors tell MixUp and its kin what they are. See `_role`."""
-
-LOOK = "_gpuaug_look"
-"""The attribute by which a tensor tells `gpuaug.show` how to draw it. See `_look`."""
-
-latest_looks: dict[Path, tuple[Any, ...]] = {}
-"""The last look at each place in a sample, for tensors that were rebuilt and so lost theirs."""
-
-_MOST_LOOKS = 256
 
 
 def filled(sample: Marked) -> Any:
@@ -46,24 +32,15 @@ def _slot_value(slot: Slot) -> Any:
     for view, result in enumerate(slot.results):
         value = _pixels(result, slot) if isinstance(result, Job) else result
         value = _Rows(value) if isinstance(value, list) else value
-        setattr(value, KIND, _kind(slot))
+        setattr(value, KIND, kind_of(slot))
         if slot.leaf is not None:
             # Rows of one rendered tensor share a look, so it is worked out once.
             owner = result.batch if isinstance(result, Job) else value
-            look = getattr(owner, LOOK, None) or _look(slot, slot, view)
+            look = getattr(owner, LOOK, None) or look_of(slot, slot, view)
             setattr(owner, LOOK, look)
             setattr(value, LOOK, look)
         values.append(value)
     return tuple(values) if slot.viewed else values[0]
-
-
-def _kind(slot: Slot) -> tuple[str, float]:
-    leaf = slot.leaf
-    if leaf is None or isinstance(leaf, Annotation):
-        return "stacked" if leaf is not None and leaf._stack else "listed", 0
-    if isinstance(leaf, Mask | Depth):
-        return "map", leaf._fill
-    return "masks" if isinstance(leaf, Masks) else "image", 0
 
 
 def _pixels(job: Job, slot: Slot) -> torch.Tensor:
@@ -131,10 +108,10 @@ class _Collation:
                 raise self._unlike(row, path)
         views = [self._view(slots, view) for view in range(len(first.results))]
         if first.leaf is not None:
-            role = _role(slots)
+            role = role_of(slots)
             for view, column in enumerate(views):
                 tensors = column if isinstance(column, list) else [column]
-                setattr(tensors[0], LOOK, _look(first, slots[-1], view))
+                setattr(tensors[0], LOOK, look_of(first, slots[-1], view))
                 for tensor in tensors:
                     setattr(tensor, ROLE, role)
         return tuple(views) if first.viewed else views[0]
@@ -189,43 +166,6 @@ class _Collation:
         )
 
 
-def _role(slots: list[Slot]) -> tuple[Any, ...]:
-    """A kind of leaf, and for boxes what is needed to read them. Plain, so that it can be saved."""
-    first = slots[0]
-    kind = _kind(first)[0]
-    if kind != "listed":
-        return (kind,)
-    if not isinstance(first.leaf, Boxes):
-        return ("points",)
-    fields = set.intersection(*({key for key, _ in slot.fields} for slot in slots))
-    return "boxes", first.leaf._format, first.leaf._relative, tuple(fields), first.viewed
-
-
-def _look(slot: Slot, other: Slot, view: int) -> tuple[Any, ...]:
-    """A kind of leaf, its geometry, and how to read its values. Plain, so that it can be saved.
-
-    Arithmetic that `other` sample does not share is augmentation, and is not there to be undone.
-    """
-    leaf, geometry = slot.leaf, (slot.group, view)
-    look: tuple[Any, ...]
-    if isinstance(leaf, Boxes):
-        look = "boxes", geometry, leaf._format, bool(leaf._relative)
-    elif isinstance(leaf, Mask):
-        look = "mask", geometry, float(leaf._fill)
-    elif isinstance(leaf, Keypoints):
-        look = "points", geometry
-    elif isinstance(leaf, Masks | Depth):
-        look = "masks" if isinstance(leaf, Masks) else "depth", geometry
-    else:
-        job, shared = slot.results[view], other.results[view].value_steps()
-        steps = tuple(step for step in job.value_steps() if step in shared)
-        look = "image", geometry, steps, job.origin[0].kind in "ub"
-    if len(latest_looks) > _MOST_LOOKS:
-        latest_looks.clear()
-    latest_looks[(*slot.path, view) if slot.viewed else slot.path] = look
-    return look
-
-
 def _same_kind(slot: Slot, other: Slot) -> bool:
-    alike = type(slot.leaf) is type(other.leaf) or _kind(slot)[0] == _kind(other)[0] == "image"
+    alike = type(slot.leaf) is type(other.leaf) or kind_of(slot)[0] == kind_of(other)[0] == "image"
     return alike and len(slot.results) == len(other.results)

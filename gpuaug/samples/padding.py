@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from gpuaug.samples import nest
-from gpuaug.samples.collate import KIND
+from gpuaug.samples.tags import KIND, inherit
 
 
 def pad_collate(fill: float | Sequence[float] = 0, multiple: int = 1) -> _PadCollate:
@@ -48,7 +48,8 @@ class _PadCollate:
             return values
         found = nest.entries(first)
         if found is None:
-            return default_collate(values)
+            stacked = default_collate(values)
+            return inherit(stacked, first) if kind else stacked
         keys = found[0]
         columns = [self._column([_entry(value, key) for value in values], sizes) for key in keys]
         return columns if type(first) is tuple else nest.rebuild(first, keys, columns)
@@ -76,7 +77,7 @@ class _PadCollate:
                 (padded[:, channel] if len(fill) > 1 else padded).fill_(level)
         for target, value in zip(padded, values, strict=True):
             target[..., : value.shape[-2], : value.shape[-1]] = value
-        return padded
+        return list(map(inherit, padded, values)) if kind == "masks" else inherit(padded, first)
 
 
 def _entry(node: Any, key: Any) -> Any:

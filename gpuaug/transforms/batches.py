@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from gpuaug.samples import nest
-from gpuaug.samples.collate import ROLE
 from gpuaug.samples.nest import Path
+from gpuaug.samples.tags import ROLE
 
 LabelsGetter = Callable[[Any], Any] | str | None
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from gpuaug.plan.draws import Draws, rng
-from gpuaug.samples.collate import ROLE
 from gpuaug.samples.nest import Path
+from gpuaug.samples.tags import ROLE, inherit
 from gpuaug.transforms import arguments, batches, tiles
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.batches import LabelsGetter, Parts
@@ -42,7 +42,8 @@ class _Mixer(Transform):
         self._check(parts)
         parts.refuse_rest(labels_were_guessed=self.labels_getter == "default")
         changed, sources, shares = self._mix(parts, rng())
-        for path in parts.images | parts.maps:
+        for path, original in (parts.images | parts.maps).items():
+            inherit(changed[path], original)
             setattr(changed[path], ROLE, ("image",) if path in parts.images else ("map",))
         for path, labels in parts.labels.items():
             changed[path] = _weighted(self._soft(labels, path, parts), sources, shares)

@@ -11,8 +11,8 @@ import torch
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import Op, Warp, crop
 from gpuaug.samples.annotations import Boxes, Keypoints
-from gpuaug.samples.collate import ROLE
 from gpuaug.samples.nest import Path
+from gpuaug.samples.tags import ROLE
 from gpuaug.transforms.batches import BoxColumn, Parts, entry, role_of
 
 

@@ -13,7 +13,7 @@ from gpuaug import transforms as T
 from gpuaug.diagnosis.drawing import colour_of
 from gpuaug.diagnosis.entries import samples_of
 from gpuaug.diagnosis.panels import caption_of
-from gpuaug.samples.collate import latest_looks
+from gpuaug.samples.tags import latest_looks
 
 HEIGHT, WIDTH, GAP = 128, 160, 6  # A size that is shown unscaled, and the sheet's margin.
 PIXELS = np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8)
