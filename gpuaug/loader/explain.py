@@ -16,8 +16,9 @@ from gpuaug.loader.failures import failure_of
 from gpuaug.loader.fetching import NO_ROW, Fetched, Fetcher, Task
 from gpuaug.loader.iteration import recipe_of
 from gpuaug.loader.order import generators_of
+from gpuaug.plan.colour import Colour
 from gpuaug.plan.draws import Draws
-from gpuaug.plan.ops import Cast, Op, Warp
+from gpuaug.plan.ops import Barrier, Cast, Form, Op, Warp
 from gpuaug.plan.program import Resample, Step
 from gpuaug.samples import nest
 from gpuaug.samples.jobs import Job
@@ -136,6 +137,7 @@ def _slot(slot: Slot, witness: _Witness, backend: Backend) -> Iterator[str]:
         )
         ops = witness.ops_of(slot.leaf, view)
         ops = [op for op in ops if isinstance(op, Warp) or not program.labels]
+        ops = [op for op in ops if not isinstance(op, Form | Barrier)]
         yield f"    steps: {', '.join(map(_op, ops)) or 'none'}"
         passes = list(map(_step, program.steps))
         yield f"    fused into {len(passes)} pass(es): {'; '.join(passes)}"
@@ -149,6 +151,8 @@ def _size(size: Any) -> str:
 def _op(op: Op) -> str:
     if isinstance(op, Cast):
         return "cast to float" if op.peak is None else f"cast to 0..{op.peak}"
+    if isinstance(op, Colour):
+        return "scale and shift values"
     if not isinstance(op, Warp):
         return type(op).__name__
     along_x, skew_x, _, skew_y, along_y, *perspective = op.backward

@@ -143,10 +143,10 @@ class Pass(_BaseDataLoaderIter):
             return _EMPTIED
         with nested_scope(self._key_of(batch) + b"/batch"):
             result = fetched.collated if fetched.is_collated else self._collate(rows)
-            if self._pins:
-                result = pinning.pinned(result)
             if self._loader.batch_transform is not None:
                 result = self._loader.batch_transform(result)
+            if self._pins:  # Last, since a pinned copy has none of the tags that mixers read.
+                result = pinning.pinned(result)
         collating = perf_counter() - began
         # Last, so that the threads that this wakes do not contend with the steps above.
         pipeline.fill()

@@ -110,12 +110,14 @@ def summarise(recorder: Recorder, counters: Counters, skipped: int) -> Stats:
     work = steady if spans else whole
     stage = verdicts.bottleneck(work, share, staffing)
     later_starts = recorder.passes - 1
+    # The first few batches are prepared together, so their speed is that of the whole run.
+    elapsed = recorder.first_wait + recorder.later_first_waits + whole.waiting + whole.consumer
     return Stats(
         bottleneck=stage,
         advice=_advice(stage, work, recorder, counters),
         batches=whole.batches,
         samples=whole.samples,
-        images_per_second=_speed(judged) or whole.samples / (recorder.first_wait or 1.0),
+        images_per_second=(_speed(judged) if spans else 0.0) or whole.samples / (elapsed or 1.0),
         waiting_share=float(whole.batches > 0) if share is None else share,
         first_batch_seconds=(
             recorder.later_first_waits / later_starts if later_starts > 0 else recorder.first_wait

@@ -62,6 +62,8 @@ from gpuaug.transforms.values import (
 )
 
 __all__ = [
+    "JPEG",
+    "RGB",
     "AutoAugment",
     "AutoAugmentPolicy",
     "CenterCrop",
@@ -75,7 +77,6 @@ __all__ = [
     "Geometric",
     "Grayscale",
     "InterpolationMode",
-    "JPEG",
     "Lambda",
     "Letterbox",
     "MixUp",
@@ -83,7 +84,6 @@ __all__ = [
     "Normalize",
     "PILToTensor",
     "Pad",
-    "RGB",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",
