@@ -2,7 +2,7 @@
 
     python -m benchmarks.host
 
-On one thread, with the files in memory, it times `__getitem__` with marking, then drawing and
+In CPU time on one thread, it measures `__getitem__` with marking, then drawing and
 fusing, then collating, against decoding the same files whole with gpuaug's decoder. Reading the
 header counts as decoding. The loader's queues and threads are not in it; the cached rows of
 `python -m benchmarks` include them. Starts are timed in fresh processes, from building the loader
@@ -17,7 +17,7 @@ import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -42,29 +42,29 @@ _HOST_STAGES = ("mark", "draw and fuse", "collate")
 def _time_batch(
     batch: Sequence[Sequence[str]], transform: Any, store: Store, number: int
 ) -> dict[str, float]:
-    began = perf_counter()
+    began = thread_time()
     samples = [mark((*leaves(*files), row), None) for row, files in enumerate(batch)]
     wanted = [sample.files() for sample in samples]
-    seconds = {"mark": perf_counter() - began}
+    seconds = {"mark": thread_time() - began}
 
     opened = [{key: store.request(*file).open() for key, file in w.items()} for w in wanted]
-    began = perf_counter()
+    began = thread_time()
     jobs = [
         plan_sample(sample, files, transform, b"%d/%d" % (number, row), torch.float32)
         for row, (sample, files) in enumerate(zip(samples, opened, strict=True))
     ]
-    seconds["draw and fuse"] = perf_counter() - began
+    seconds["draw and fuse"] = thread_time() - began
 
     _place(jobs)
-    began = perf_counter()
+    began = thread_time()
     collate(samples, range(len(samples)), torch.contiguous_format)
-    seconds["collate"] = perf_counter() - began
+    seconds["collate"] = thread_time() - began
 
     encoded = [(Path(path).read_bytes(), how) for w in wanted for path, how, *_ in w.values()]
-    began = perf_counter()
+    began = thread_time()
     for data, reading in encoded:
         codecs.decode(data, codecs.read_header(data), reading)
-    seconds["decode"] = perf_counter() - began
+    seconds["decode"] = thread_time() - began
     return {stage: total / len(batch) for stage, total in seconds.items()}
 
 

@@ -9,7 +9,8 @@ torchvision. The two count as the same when their mean mIoU differ by no more th
 their ranges over the seeds.
 
 Agreement: the share of `photos/` for which a pretrained ResNet-18 gives the same top class from
-each backend's `eval` batches as from torchvision's on Pillow images. It needs timm.
+each backend's `eval` batches as from torchvision's on Pillow images. Those are first turned
+upright by their EXIF tag, as gpuaug's are by default. It needs timm.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import PIL.ImageOps
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -148,7 +150,7 @@ def _top_classes(model: nn.Module, batches: Iterable[Any]) -> torch.Tensor:
 
 
 def _reference(transform: Any, path: str) -> tuple[torch.Tensor]:
-    return (transform(loaders.read_rgb(path)),)
+    return (transform(PIL.ImageOps.exif_transpose(loaders.read_rgb(path))),)
 
 
 def agreement(model: nn.Module, photos: Sequence[Path]) -> dict[str, float | str]:

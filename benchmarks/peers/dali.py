@@ -48,6 +48,7 @@ def define(task: Task, decoder: str, card: int | None) -> Any:
         device_id=card,
         prefetch_queue_depth=_QUEUE_DEPTH,
         exec_dynamic=True,
+        seed=0,
     )
 
 

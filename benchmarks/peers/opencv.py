@@ -22,12 +22,20 @@ from gpuaug.cli.benchmarking.workloads import Epochs, Task
 def with_albumentations(task: Task, decoded: bool = False) -> Epochs:
     """With `decoded`, the workers inherit every image as an array."""
     _one_thread()
+    transform = _transform(task)
     samples: Any = [read(*files) for files in task.samples] if decoded else task.samples
-    load = functools.partial(_augment if decoded else _read_and_augment, _transform(task))
-    return in_workers(task, Mapped(samples, load), worker_init_fn=_one_thread)
+    load = functools.partial(_augment if decoded else _read_and_augment, transform)
+    return in_workers(
+        task, Mapped(samples, load), worker_init_fn=functools.partial(_start_worker, transform)
+    )
 
 
-def _one_thread(worker: int = 0) -> None:
+def _start_worker(transform: A.Compose, worker: int) -> None:
+    _one_thread()
+    transform.set_random_seed(worker)  # Or every worker would draw the same numbers.
+
+
+def _one_thread() -> None:
     cv2.setNumThreads(0)
     cv2.ocl.setUseOpenCL(False)
 

@@ -32,6 +32,7 @@ def first_batch(request):
         pytest.skip(obstacle)
 
     def run(workload, files, batch_size):
+        torch.manual_seed(0)
         task = Task(workload, [files], batch_size, 1)
         (batch,) = pkgutil.resolve_name(contender.builder)(task, **contender.options)(1)
         child.check_batch(batch, task, contender.device)
@@ -71,14 +72,14 @@ def test_photos_are_cropped_rotated_and_flipped(first_batch, tmp_path):
 
 def test_street_masks_move_with_their_images(first_batch, tmp_path):
     rows, columns = np.indices((540, 1060)) // 60
-    ids = (1 + (rows + 2 * columns) % 5).astype(np.uint8)
+    ids = (1 + 2 * ((rows + columns) % 3)).astype(np.uint8)
     files = [str(tmp_path / "image.png"), str(tmp_path / "mask.png")]
     PIL.Image.fromarray(ids * 50).convert("RGB").save(files[0])
     PIL.Image.fromarray(ids).save(files[1])
     images, masks = first_batch("streets", files, 2)
     # They may differ along the squares' edges, at most two pixels in thirty.
     assert ((images[:, 0] / 50).round() == masks).float().mean() > 0.92
-    assert masks.unique().tolist() in ([0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5])
+    assert masks.unique().tolist() in ([0, 1, 3, 5], [1, 3, 5])
     assert not torch.equal(masks[0], masks[1])
 
 

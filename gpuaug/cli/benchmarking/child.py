@@ -93,7 +93,7 @@ class Runner:
 
 def check_batch(batch: Sequence[torch.Tensor], task: Task, device: str) -> None:
     """Refuse to time a contender that delivers something other than the rest do."""
-    wanted = [((task.batch_size, 3, *task.size), torch.float32, device)]
+    wanted: list[Any] = [((task.batch_size, 3, *task.size), torch.float32, device)]
     if task.workload == "streets":
         wanted.append(((task.batch_size, *task.size), torch.int64, device))
     found = [(tuple(part.shape), part.dtype, part.device.type) for part in batch]

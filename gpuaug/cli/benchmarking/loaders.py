@@ -67,9 +67,13 @@ def gpuaug_transform(workload: str) -> T.Compose:
 
 
 def with_torchvision(task: Task) -> Epochs:
-    """v2 transforms on uint8 tensors from torchvision's own decoder, as its guide advises."""
-    load = functools.partial(_torchvision_sample, torchvision_transform(task.workload))
-    return in_workers(task, Mapped(task.samples, load))
+    """v2 transforms in uint8: on tensors, as its guide advises, but for streets.
+
+    Pillow warps those faster.
+    """
+    load: Any = _torchvision_street if task.workload == "streets" else _torchvision_photo
+    transform = torchvision_transform(task.workload)
+    return in_workers(task, Mapped(task.samples, functools.partial(load, transform)))
 
 
 def torchvision_transform(workload: str) -> Any:
@@ -79,27 +83,34 @@ def torchvision_transform(workload: str) -> Any:
     if workload == "eval":
         steps = [v2.Resize(work.EVAL_SIDE), v2.CenterCrop(size)]
     elif workload == "streets":
-        turn = v2.RandomAffine(work.STREET_DEGREES, scale=work.STREET_ZOOM, interpolation=bilinear)
+        turn = v2.RandomAffine(
+            work.STREET_DEGREES, scale=work.STREET_ZOOM, interpolation=bilinear, fill=None
+        )
         steps = [turn, v2.RandomCrop(size), v2.RandomHorizontalFlip()]
     else:
         turn = v2.RandomRotation(work.PHOTO_DEGREES, bilinear, fill=None)
         steps = [v2.RandomResizedCrop(size), turn, v2.RandomHorizontalFlip()]
     to_float = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
-    return v2.Compose([*steps, *to_float, v2.Normalize(work.MEAN, work.STD, inplace=True)])
+    to_float += [v2.Normalize(work.MEAN, work.STD, inplace=True)]
+    return v2.Compose([v2.Compose(steps), v2.Compose(to_float)])
 
 
-def _torchvision_sample(transform: Any, image: str, mask: str | None = None) -> tuple[Any, ...]:
-    from torchvision import io, tv_tensors
+def _torchvision_photo(transform: Any, path: str) -> tuple[torch.Tensor]:
+    from torchvision import io
 
     pixels: Any
     try:
-        pixels = io.decode_image(image, "RGB")
+        pixels = io.decode_image(path, "RGB")
     except RuntimeError:  # It reads fewer formats than Pillow.
-        pixels = read_rgb(image)
-    if mask is None:
-        return (transform(pixels),)
-    pixels, labels = transform(pixels, tv_tensors.Mask(io.decode_image(mask)[0]))
-    return pixels, labels.as_subclass(torch.Tensor).long()
+        pixels = read_rgb(path)
+    return (transform(pixels),)
+
+
+def _torchvision_street(transform: Any, path: str, mask: str) -> tuple[torch.Tensor, ...]:
+    geometry, to_float = transform.transforms
+    # As a palette image, the mask is resampled by its nearest pixel.
+    image, labels = geometry(read_rgb(path), PIL.Image.open(mask).convert("P"))
+    return to_float(image), torch.from_numpy(np.asarray(labels, np.int64))
 
 
 def read_rgb(path: str) -> PIL.Image.Image:
@@ -110,30 +121,31 @@ def read_rgb(path: str) -> PIL.Image.Image:
 
 def with_skimage(task: Task) -> Epochs:
     """In float32. Pillow reads the files, as it does behind `skimage.io.imread`."""
-    load = {"eval": _skimage_eval, "streets": _skimage_street}.get(task.workload, _skimage_photo)
-    return in_workers(task, Mapped(task.samples, functools.partial(load, task.size)))  # type: ignore[arg-type]
+    loads: dict[str, Callable[..., Any]] = {"eval": _skimage_eval, "streets": _skimage_street}
+    load = loads.get(task.workload, _skimage_photo)
+    return in_workers(task, Mapped(task.samples, functools.partial(load, task.size)))
 
 
 def _skimage_photo(size: tuple[int, int], path: str) -> tuple[torch.Tensor]:
-    from skimage import img_as_float32, transform
+    from skimage import transform, util
 
     image = np.asarray(read_rgb(path))
-    image = transform.resize(img_as_float32(image[work.random_window(*image.shape[:2])]), size)
+    image = transform.resize(util.img_as_float32(image[work.random_window(*image.shape[:2])]), size)
     image = transform.rotate(image, random.uniform(-work.PHOTO_DEGREES, work.PHOTO_DEGREES))
     return (_normalized(image[:, :: random.choice((1, -1))]),)
 
 
 def _skimage_eval(size: tuple[int, int], path: str) -> tuple[torch.Tensor]:
-    from skimage import img_as_float32, transform
+    from skimage import transform, util
 
-    image = img_as_float32(np.asarray(read_rgb(path)))
+    image = util.img_as_float32(np.asarray(read_rgb(path)))
     image = transform.resize(image, work.eval_size(*image.shape[:2]))
     return (_normalized(image[work.centre_window(image.shape, size)]),)
 
 
 def _skimage_street(size: tuple[int, int], path: str, mask: str) -> tuple[torch.Tensor, ...]:
     """Rotation, zoom and crop in one warp."""
-    from skimage import img_as_float32, transform
+    from skimage import transform, util
 
     image, labels = np.asarray(read_rgb(path)), np.asarray(PIL.Image.open(mask))
     centre = (np.array(labels.shape[::-1]) - 1) / 2
@@ -143,7 +155,7 @@ def _skimage_street(size: tuple[int, int], path: str, mask: str) -> tuple[torch.
         rotation=np.radians(random.uniform(-work.STREET_DEGREES, work.STREET_DEGREES)),
         translation=centre,
     )
-    image = transform.warp(img_as_float32(image), backward, output_shape=size)
+    image = transform.warp(util.img_as_float32(image), backward, output_shape=size)
     labels = transform.warp(
         labels.astype(np.float32), backward, output_shape=size, order=0, preserve_range=True
     )

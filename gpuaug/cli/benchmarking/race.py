@@ -127,6 +127,8 @@ class _Entrant:
             self._process.stdin.close()
 
     def close(self) -> None:
+        if self._log.closed:
+            return
         self.dismiss()
         with self._process, self._log:
             try:
