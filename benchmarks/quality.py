@@ -181,6 +181,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=options.count, default=300)
     parser.add_argument("--json", type=options.output_file, metavar="FILE")
     arguments = parser.parse_args(argv)
+    if arguments.seeds < 2:
+        parser.error("a spread needs at least two --seeds")
     if arguments.data is None:
         parser.error("this needs real images: give --data")
     summary = {"machine": report.machine()}
