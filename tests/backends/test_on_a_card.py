@@ -54,6 +54,7 @@ def test_device_memory_levels_off_and_is_released(make_loader):
         free, total = torch.cuda.mem_get_info()  # This counts DALI's pool too.
         return total - free
 
+    gc.collect()  # Or what earlier tests left in cycles would be counted, and then freed.
     before, used = torch.cuda.memory_allocated(), []
     with make_loader() as loader:
         for _ in range(50):

@@ -76,6 +76,14 @@ def test_plain_jpegs_never_meet_the_host_and_are_handed_over_uncopied(dali, monk
     assert not any(hasattr(job, "source") for job in jobs)
 
 
+def test_only_torchs_own_memory_is_recorded_on_the_users_stream(dali, monkeypatch):
+    recorded = []
+    monkeypatch.setattr(dali.lane, "hand_over", recorded.extend)
+    adopted, copied = image_job(JPEG), image_job(JPEG, dtype=torch.float16, column="halves")
+    assert run(dali, [[adopted, copied]]) == {}
+    assert [tensor.data_ptr() for tensor in recorded] == [copied.batch.data_ptr()]
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_a_resize_never_reads_what_a_crop_removed(dali, format):
     pixels = np.full((*SIZE, 3), 255, np.uint8)
