@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from gpuaug.plan.colour import Colour
 from gpuaug.plan.fuse import fuse_map
 from gpuaug.plan.ops import Fill, Warp, crop, orientation
+from gpuaug.plan.program import NEAREST_BIAS
 from gpuaug.samples.jobs import Job
 from gpuaug.storage.types import Patch
 from tests.backends import programs
@@ -55,7 +56,14 @@ def test_affine_masks_are_equal_even_when_very_wide(open_batched):
     ids = RNG(0).integers(0, 255, (6, 30000, 1), np.uint8)
     ops = [resize((6, 30000), (9, 22500)), rotate((9, 22500), 0.01)]
     ((found, expected),) = both(open_batched(), lambda: [mask_job(ids, ops)])
-    assert torch.equal(found, expected)
+    y, x = np.mgrid[:9, :22500] + 0.5
+    points = np.tensordot(np.reshape(mask_job(ids, ops).first.matrix, (2, 3)), [x, y, x**0], 1)
+    points += NEAREST_BIAS
+    # The CPU walks a row in steps of 2**-32 of a pixel, and Triton computes each point afresh. They
+    # may part within that drift of a pixel's side. float32 would be 200 times further off.
+    clear = (np.abs(points - points.round()) > 22500 * 2.0**-32).all(0)
+    assert clear.mean() > 0.99
+    assert np.array_equal(found[0].numpy()[clear], expected[0].numpy()[clear])
 
 
 @pytest.mark.parametrize("code", range(2, 9))
