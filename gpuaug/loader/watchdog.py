@@ -13,7 +13,7 @@ from gpuaug._errors import GpuaugWarning
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.crew import Hand
 from gpuaug.loader.feeds import Feed, Whereabouts
-from gpuaug.loader.threads import join_all, stack_of, start_thread
+from gpuaug.loader.threads import is_compiling, join_all, stack_of, start_thread
 from gpuaug.storage.store import name_of
 
 _MOST_SHOWN = 8
@@ -82,6 +82,8 @@ def _in_dataset(found: Whereabouts) -> str:
 def _in_crew(batch: Batch, row: int, hand: Hand) -> str:
     fetched, request = batch.fetched, hand.reading
     samples, stack = _samples(fetched.indices if fetched else (), row), stack_of(hand.thread.ident)
+    if is_compiling(hand.thread.ident):
+        return "gpuaug is compiling its kernels, which it does once after an install."
     if request is not None:
         return (
             f"The storage stage is stuck on {samples}, reading {name_of(request.source)}. Check "

@@ -6,6 +6,7 @@ What can be recorded is. Anything else computes the pixels on the CPU and goes o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gpuaug._errors import warn_once
 from gpuaug.samples import forms, nest
-from gpuaug.samples.recording import Kept, Recorder
+from gpuaug.samples.aliasing import Family, View
+from gpuaug.samples.recording import Recorder
 from gpuaug.samples.sources import as_array
+from gpuaug.samples.torchlike import TorchLike
 
 _MOST_CONSTANTS = 16
 _ALL, _REVERSED = slice(None), slice(None, None, -1)
@@ -28,42 +31,73 @@ def say_computed(use: str) -> None:
     )
 
 
-class ArrayLike(NDArrayOperatorsMixin):
+class ArrayLike(NDArrayOperatorsMixin, TorchLike):
     # What is known with no file at hand, so that recording need not wait for storage.
     _floating = False
     _rearranged = False
     _revalued = False
     _from_skimage = False
 
+    _family: Family | None = None
+    _views: tuple[View, ...] = ()
+
     __hash__ = object.__hash__
+
+    def _copy(self: Any) -> Any:
+        """This image as it stands now, sharing nothing that could change."""
+        leaf = super()._copy()  # type: ignore[misc]
+        family = self._family
+        if family is None:
+            return leaf
+        del leaf._family, leaf._views
+        if not family.is_written_to():
+            return leaf
+        return self._from_array(family.pixels(self._views).copy(), leaf._form().axes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._copy().__dict__
 
     def _step(self: Any, step: Recorder, **known: bool) -> Any:
         leaf = self._then(step)
         leaf.__dict__.update(known)
         return leaf
 
+    def _viewed(self, step: Recorder, view: View, **known: bool) -> Any:
+        """As `_step`, for what NumPy answers with a view."""
+        leaf, family = self._step(step, **known), self._own_family()
+        leaf._family, leaf._views = family, (*self._views, view)
+        family.members[id(leaf)] = leaf
+        return leaf
+
+    def _own_family(self) -> Family:
+        if self._family is None:
+            self._family, self._views = Family(self._copy()), ()
+            self._family.members[id(self)] = self
+        return self._family
+
     def _form(self: Any) -> Any:
         return forms.form_of(self._track())
 
-    def _computed(self: Any, use: str) -> np.ndarray:
-        from gpuaug.samples.eager import compute
-
+    def _computed(self, use: str) -> np.ndarray:
+        """The pixels. Writing to them changes this image and those that share its memory."""
         say_computed(use)
-        kept = self.__dict__.setdefault("_kept_pixels", Kept())
-        if kept.get("history", kept) is not self._history:
-            kept = self._kept_pixels = Kept(history=self._history, pixels=compute(self._track()))
-        return kept["pixels"].copy()
+        return self._own_family().pixels(self._views)
 
-    def _as_map(self: Any, labels: bool) -> Any:
-        """What a `Mask` or `Depth` is made from: this leaf, unless its steps changed its values."""
+    def _as_map(self: Any, labels: bool, scaled: bool = False) -> Any:
+        """What a `Mask` or `Depth` is made from: this leaf, unless its steps changed its values.
+
+        A mere conversion to [0, 1], as scikit-image makes, counts as a change only if `scaled`.
+        """
         from gpuaug.samples.eager import as_labels
 
-        values = as_labels(self._track()) if self._revalued else None
+        leaf = self._copy()
+        is_changed = leaf._revalued or (scaled and leaf._floating)
+        values = as_labels(leaf._track()) if is_changed else None
         if values is None:
-            return self
+            return leaf
         if not labels:
-            return self._computed("Depth of an image after arithmetic").reshape(values.shape)
-        say_computed("Mask of an image after arithmetic")
+            return leaf._computed("Depth of an image after arithmetic").reshape(values.shape)
+        say_computed("A Mask whose values were scaled or shifted")
         return values
 
     @classmethod
@@ -81,8 +115,18 @@ class ArrayLike(NDArrayOperatorsMixin):
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._from_skimage:
-            return np.asarray(self._computed("Conversion to an array"), dtype=dtype)
+            return np.array(
+                self._computed("Conversion to an array"), dtype=dtype, copy=copy or None
+            )
         return super().__array__(dtype)  # type: ignore[misc]
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """For `PIL.Image.fromarray`, which calls `tobytes` when it is given strides."""
+        if not self._from_skimage:
+            raise AttributeError("__array_interface__")
+        pixels = self._computed("Conversion to an array")
+        return {**pixels.__array_interface__, "strides": pixels.strides}
 
     @property
     def dtype(self) -> np.dtype:
@@ -114,12 +158,14 @@ class ArrayLike(NDArrayOperatorsMixin):
         entries = tuple(int(e) if isinstance(e, np.integer) else e for e in entries)
         if not self._can_index(entries):
             return self._computed("Indexing by anything but slices and channels")[_arrays(key)]
-        # A choice of channels changes the values that a mask would be made of.
-        return self._step(
-            forms.Index(entries),
-            _rearranged=self._rearranged or any(entry is None for entry in entries),
-            _revalued=self._revalued or self._may_pick_channels(entries),
-        )
+        known = {
+            "_rearranged": self._rearranged or any(entry is None for entry in entries),
+            # A choice of channels changes the values that a mask would be made of.
+            "_revalued": self._revalued or self._may_pick_channels(entries),
+        }
+        if any(isinstance(entry, list) for entry in entries):
+            return self._step(forms.Index(entries), **known)
+        return self._viewed(forms.Index(entries), itemgetter(entries), **known)
 
     def _may_pick_channels(self, entries: tuple[Any, ...]) -> bool:
         spatial = len(entries) <= 2 and all(isinstance(entry, slice) for entry in entries)
@@ -140,46 +186,33 @@ class ArrayLike(NDArrayOperatorsMixin):
         return axis == "C" or (axis == "1" and pick == 0)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        pixels, axes = self._computed("Assignment to pixels"), self._form().axes
-        pixels[_arrays(key)] = _arrays(value)
-        self.__dict__ = self._from_array(pixels, axes).__dict__
+        self._computed("Assignment to pixels")[_arrays(key)] = _arrays(value)
 
     def astype(self, dtype: Any, *arguments: Any, **options: Any) -> Any:
         wanted = np.dtype(dtype)
-        if wanted.kind == "f" or wanted in (np.uint8, np.uint16, np.int16, np.int32, np.int64):
-            return self._step(forms.AsType(wanted), _floating=wanted.kind == "f")
-        return self._computed(f"astype({wanted})").astype(dtype, *arguments, **options)
+        floating = wanted.kind == "f"
+        if not (floating or wanted in (np.uint8, np.uint16, np.int16, np.int32, np.int64)):
+            return self._computed(f"astype({wanted})").astype(dtype, *arguments, **options)
+        truncates = self._floating and not floating
+        return self._step(
+            forms.AsType(wanted), _floating=floating, _revalued=self._revalued or truncates
+        )
 
     def transpose(self, *axes: Any) -> Any:
         order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes
         order = () if order is None else tuple(order)
         if len(order) == 2 and self.ndim != 2:  # torch's meaning; NumPy would refuse it.
             return self.swapaxes(*order)
-        return self._step(forms.Transpose(order), _rearranged=True)
+        view = methodcaller("transpose", *order)
+        return self._viewed(forms.Transpose(order), view, _rearranged=True)
 
     def swapaxes(self, axis1: int, axis2: int) -> Any:
         order = list(range(self.ndim))
         order[axis1], order[axis2] = order[axis2], order[axis1]
-        return self._step(forms.Transpose(tuple(order)), _rearranged=True)
+        return self.transpose(order)
 
-    def copy(self: Any, order: str = "C") -> Any:
+    def copy(self, order: str = "C") -> Any:
         return self._copy()
-
-    # What is left of `torch.from_numpy(image).permute(2, 0, 1).float()` once the call is deleted.
-    permute = transpose
-    contiguous = copy
-
-    def unsqueeze(self, dim: int) -> Any:
-        return self[(_ALL,) * dim + (None,)] if dim >= 0 else self[(..., None) + (_ALL,) * ~dim]
-
-    def div(self, divisor: Any) -> Any:
-        return self / divisor
-
-    def long(self) -> Any:
-        return self.astype(np.int64)
-
-    def float(self) -> Any:
-        return self.astype(np.float32)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "shape" or not hasattr(np.ndarray, name):
@@ -187,18 +220,18 @@ class ArrayLike(NDArrayOperatorsMixin):
         return getattr(self._computed(f".{name}"), name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        target = options.pop("out") if options.get("out", (None,))[0] is self else None
-        plain = method == "__call__" and not options
-        result = self._linear(ufunc, inputs, in_place=target is not None) if plain else None
-        if result is None:
-            use = f"numpy.{ufunc.__name__}"
-            result = getattr(ufunc, method)(*_arrays(inputs, use), **_arrays(options, use))
-            if target is not None:
-                result = self._from_array(result.astype(self.dtype), self._form().axes)
-        if target is None:
-            return result
-        self.__dict__ = result.__dict__
-        return self
+        in_place = list(options) == ["out"] and options["out"][0] is self is inputs[0]
+        is_shared = self._family is not None and self._family.is_shared()
+        if method == "__call__" and (not options or (in_place and not is_shared)):
+            result = self._linear(ufunc, inputs, in_place)
+            if result is not None and not in_place:
+                return result
+            if result is not None:
+                self.__dict__ = result.__dict__
+                return self
+        use = f"numpy.{ufunc.__name__}"
+        result = getattr(ufunc, method)(*_arrays(inputs, use), **_arrays(options, use))
+        return self if in_place else result
 
     def _linear(self, ufunc: np.ufunc, inputs: tuple[Any, ...], in_place: bool) -> Any:
         """The recorded result of a ufunc that only scales and shifts values, or None."""
@@ -257,13 +290,18 @@ def _flip(image: Any, axis: Any = None) -> Any:
 def _rot90(image: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
     if tuple(axes) != (0, 1):
         return None
-    turned = image._step(forms.Transpose(moved=(1, 0))) if k % 2 else image
+    turned = (
+        image._viewed(forms.Transpose(moved=(1, 0)), methodcaller("swapaxes", 0, 1))
+        if k % 2
+        else image
+    )
     rows, columns = (_REVERSED if k % 4 in turns else _ALL for turns in ((1, 2), (2, 3)))
     return turned[rows, columns]
 
 
 def _moveaxis(image: Any, source: Any, destination: Any) -> Any:
-    return image._step(forms.Transpose(moved=(source, destination)), _rearranged=True)
+    step = forms.Transpose(moved=(source, destination))
+    return image._viewed(step, lambda a: np.moveaxis(a, source, destination), _rearranged=True)
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import default_collate
 
 from gpuaug._errors import SampleError
 from gpuaug.samples import nest
-from gpuaug.samples.annotations import Annotation
+from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.jobs import Job
 from gpuaug.samples.leaves import Mask, Masks
 from gpuaug.samples.marking import Marked, Slot
@@ -71,20 +72,23 @@ class _Collation:
             return self._plain(values, path)
         if Slot in (kinds := [type(value) for value in values]):
             raise self._unlike(kinds.index(Slot), path)
+        if type(first) is dict:
+            values = _with_empty_targets(values)
         parts = [nest.entries(value) for value in values]
         keys = parts[0][0] if parts[0] else ()
         rows = []
         for row, (value, part) in enumerate(zip(values, parts, strict=True)):
             if part is None or (part[0] != keys and set(part[0]) != set(keys)):
-                raise self._unlike(row, path)
+                odd = set(part[0]) ^ set(keys) if part else ()
+                raise self._unlike(row, (*path, next(iter(odd))) if odd else path)
             rows.append(part[1] if part[0] == keys else [value[key] for key in keys])
         columns = [
             # torch leaves strings in a tuple within a sequence, and in a list elsewhere.
-            self.column(values if isinstance(first, tuple | list) else list(values), (*path, key))
-            for key, values in zip(keys, zip(*rows, strict=True), strict=True)
+            self.column(column if isinstance(first, tuple | list) else list(column), (*path, key))
+            for key, column in zip(keys, zip(*rows, strict=True), strict=True)
         ]
         # A plain tuple comes back as a list, as it does from torch.
-        return columns if type(first) is tuple else nest.rebuild(first, keys, columns)
+        return columns if type(first) is tuple else nest.rebuild(values[0], keys, columns)
 
     def _plain(self, values: Any, path: Path) -> Any:
         first = values[0]
@@ -120,12 +124,14 @@ class _Collation:
         results = [slot.results[view] for slot in slots]
         leaf = slots[0].leaf
         if isinstance(leaf, Masks):
-            return [job.batch[job.row] for job in results]
+            return [r.batch[r.row] if isinstance(r, Job) else r for r in results]
         if isinstance(leaf, Annotation) and leaf._stack:
             self._check_shapes([r.shape for r in results], slots, "Drop stack=True.")
             return torch.stack(results)
         if not isinstance(results[0], Job):
-            return results
+            # A field that came as an empty list has no type of its own.
+            typed = None if leaf else next(filter(len, results), None)
+            return results if typed is None else [r if len(r) else typed[:0] for r in results]
         batch = self._stacked(results, slots)
         return batch[:, 0] if isinstance(leaf, Mask) and not leaf._channel_dim else batch
 
@@ -164,6 +170,39 @@ class _Collation:
             "for every sample, or give the loader a collate_fn.",
             self.indices[row],
         )
+
+
+def _with_empty_targets(targets: Any) -> Any:
+    """Give no boxes and no fields to the dicts that lack their keys, as torchvision's COCO does."""
+    fullest = max(targets, key=lambda target: type(target) is dict and len(target))
+    slots = [value for value in fullest.values() if isinstance(value, Slot)]
+    boxes = [slot for slot in slots if isinstance(slot.leaf, Boxes) and not slot.leaf._stack]
+    per_box = [*boxes, *(field for slot in boxes for _, field in slot.fields)]
+    if not boxes or all(
+        type(target) is not dict or len(target) == len(fullest) for target in targets
+    ):
+        return targets
+    empty = {
+        key: _emptied(slot) for key, slot in fullest.items() if any(slot is s for s in per_box)
+    }
+
+    def completed(target: Any) -> Any:
+        if type(target) is not dict or empty.keys() & target:
+            return target
+        # torchvision gives such an image its id even when that key was not asked for.
+        return (
+            empty
+            if target.keys() - fullest.keys() == {"image_id"} == target.keys()
+            else target | empty
+        )
+
+    return list(map(completed, targets))
+
+
+def _emptied(slot: Slot) -> Slot:
+    empty = copy.copy(slot)
+    empty.results = [(r.batch[r.row] if isinstance(r, Job) else r)[:0] for r in slot.results]
+    return empty
 
 
 def _same_kind(slot: Slot, other: Slot) -> bool:

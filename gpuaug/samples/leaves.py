@@ -12,9 +12,9 @@ from torch.utils._pytree import register_pytree_node
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.samples.arraylike import ArrayLike
-from gpuaug.samples.recording import History, Kept, Recorder, Recording
+from gpuaug.samples.recording import History, Recorder, Recording
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
-from gpuaug.storage.types import Opened, Reading, Source
+from gpuaug.storage.types import Reading, Source
 
 if TYPE_CHECKING:
     from gpuaug.samples.tracks import Track
@@ -36,6 +36,7 @@ class Leaf:
 
     _history: History | None = None
     _view = 0
+    _family: Any = None
 
     def __init_subclass__(cls) -> None:
         # torchvision's v2 transforms look through their input as a pytree, and would pass over
@@ -60,10 +61,7 @@ class Leaf:
     def _track(self) -> Track:
         from gpuaug.samples.tracks import Resolver
 
-        return Resolver(self._files()).track(self)
-
-    def _files(self) -> dict[Hashable, Opened]:
-        return {}
+        return Resolver({}).track(self._copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Compute this leaf now, on the CPU, in its own type and units."""
@@ -86,6 +84,10 @@ class PixelLeaf(Leaf):
     _source: Source | InMemory
     _reading: Reading
     _orient = True
+    # For a PIL image that became a leaf with no marking: which image it was, and the image itself
+    # if it has a palette, whose indices a later marking as a mask needs.
+    _unmarked: Hashable = None
+    _paletted: Any = None
 
     def _read(self, source: Any, reading: Reading) -> None:
         self._reading = reading
@@ -95,15 +97,14 @@ class PixelLeaf(Leaf):
     def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
         """Be `other`'s source under `reading`, with the steps that were recorded on it."""
         source = other._source
-        if isinstance(source, InMemory):
+        if other._paletted is not None:
+            source = in_memory(other._paletted, reading)
+        elif isinstance(source, InMemory) and reading != other._reading:
             pixels = in_memory(source.pixels, reading).pixels
             header, source = source.header, InMemory(pixels, source.name)
             source.header = header  # Recorded steps go by the type that they first met.
         self._source, self._reading, self._orient = source, reading, other._orient
         self._history = _rerooted(other._history, self._copy())
-
-    def _files(self) -> dict[Hashable, Opened]:
-        return self.__dict__.setdefault("_kept_files", Kept())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -144,7 +145,7 @@ class Image(ArrayLike, PixelLeaf):
         if type(source) is str:
             self._source, self._reading = source, _IMAGE_READINGS[mode or "RGB"]
         elif isinstance(source, Image) and mode is None:
-            self.__dict__.update(source.__dict__)
+            self.__dict__.update(source._copy().__dict__, _unmarked=None)
         elif isinstance(source, PixelLeaf):
             self._read(np.asarray(source), _IMAGE_READINGS[mode or "unchanged"])
         else:
@@ -172,14 +173,22 @@ class Mask(PixelLeaf):
         dtype: torch.dtype = torch.int64,
         channel_dim: bool = False,
     ) -> None:
+        if isinstance(source, Mask):  # Marking it again keeps the options that are not given anew.
+            fill, channel_dim = fill or source._fill, channel_dim or source._channel_dim
+            dtype = source._dtype if dtype is torch.int64 else dtype
         if dtype not in _MASK_DTYPES:
             raise ValueError(f"A mask's dtype must be one of {_MASK_DTYPES}, not {dtype!r}.")
         check_label_fits(fill, dtype, "fill")
         self._fill, self._dtype, self._channel_dim = fill, dtype, channel_dim
-        reading = _PLAIN_LABELS
+        reading = source._reading if isinstance(source, Mask) else _PLAIN_LABELS
         if remap is not None or threshold is not None:
             reading = Reading("labels", None if remap is None else _pairs(remap), threshold)
-        source = source._as_map(labels=True) if isinstance(source, Image) else source
+        if isinstance(source, Image):
+            # A float target, or a threshold within (0, 1), is meant for values scaled to [0, 1].
+            scaled = (
+                dtype.is_floating_point if reading is _PLAIN_LABELS else 0 < (threshold or 0) < 1
+            )
+            source = source._as_map(labels=True, scaled=scaled)
         if isinstance(source, PixelLeaf):
             self._take_over(source, reading)
         else:
@@ -228,7 +237,7 @@ class Depth(PixelLeaf):
     """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32."""
 
     def __init__(self, source: Any, *, fill: float = 0.0) -> None:
-        self._fill = float(fill)
+        self._fill = float(fill or (source._fill if isinstance(source, Depth) else 0))
         source = source._as_map(labels=False) if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):
             self._take_over(source, _IMAGE_READINGS["unchanged"])

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gpuaug._errors import BadSample, Misuse
@@ -41,10 +42,14 @@ class Slot:
 
 
 class Marked(NamedTuple):
-    """A sample with a `Slot` for each leaf. With no `slots`, `nest` is the sample itself."""
+    """A sample with a `Slot` for each leaf. With no `slots`, `nest` is the sample itself.
+
+    `arrays` has the place and shape of each array or tensor that could be pixels, but is no leaf.
+    """
 
     nest: Any
     slots: list[Slot]
+    arrays: Sequence[tuple[Path, tuple[int, ...]]] = ()
 
     def files(self) -> dict[Hashable, tuple[Source, Reading]]:
         """What must be opened for this sample, under the keys that `plan_sample` looks for."""
@@ -56,23 +61,37 @@ class Marked(NamedTuple):
 
 
 def mark(
-    sample: Any, marks: Marks | None = None, *, implicit: bool = True, keep_groups: bool = False
+    sample: Any, marks: Marks | None = None, *, implicit: bool = True, recording: bool = False
 ) -> Marked:
-    """`implicit` lets tv_tensors, and the only PIL image, count as leaves with no marking."""
+    """`implicit` lets tv_tensors, and the only PIL image, count as leaves with no marking.
+
+    While `recording` a transform in `__getitem__`, groups stay, and PIL images may yet be marked.
+    """
     for key, make in marks.items() if marks else ():
         sample = _with_mark(sample, key if isinstance(key, tuple) else (key,), make, key)
-    marker = _Marker(implicit, keep_groups)
+    marker = _Marker(implicit, keep_groups=recording)
     marked = marker.visit(sample, (), 0)
-    if len(marker.pil_paths) > 1:
-        places = " and ".join(map(nest.describe, marker.pil_paths))
-        last = marker.pil_paths[-1]
-        example = last if len(last) > 1 else last[0]
+    if len(marker.slots) > 1 and not recording:
+        _refuse_possible_masks(marker.slots)
+    return Marked(marked, marker.slots, marker.arrays)
+
+
+def _refuse_possible_masks(slots: list[Slot]) -> None:
+    images = [(slot.path, slot.leaf) for slot in slots if isinstance(slot.leaf, Image)]
+    unmarked = [(path, image) for path, image in images if image._unmarked]
+    # Crops that transforms made of one PIL image count as that one.
+    distinct = {image._unmarked if image._history else path for path, image in unmarked}
+    if len(distinct) < 2:
+        # Beside a marked image, one with a palette is most likely its mask.
+        beside_marked = len(unmarked) < len(images)
+        unmarked = [(p, image) for p, image in unmarked if image._paletted and beside_marked]
+    if unmarked:
+        places, last = " and ".join(nest.describe(path) for path, _ in unmarked), unmarked[-1][0]
         raise Misuse(
-            f"the sample has several PIL images with no marking, and one may be a mask "
+            f"the sample has several images, and a PIL image with no marking may be a mask "
             f"({places}). Wrap each in gpuaug.Image or gpuaug.Mask, or give the loader "
-            f"leaves={{{example!r}: gpuaug.Mask}}."
+            f"leaves={{{last if len(last) > 1 else last[0]!r}: gpuaug.Mask}}."
         )
-    return Marked(marked, marker.slots)
 
 
 def _with_mark(node: Any, path: Path, make: Callable[[Any], Any], key: Any) -> Any:
@@ -91,17 +110,17 @@ def _with_mark(node: Any, path: Path, make: Callable[[Any], Any], key: Any) -> A
 
 
 class _Marker:
-    __slots__ = ("groups", "implicit", "keep_groups", "pil_paths", "slots")
+    __slots__ = ("arrays", "groups", "implicit", "keep_groups", "slots")
 
     def __init__(self, implicit: bool, keep_groups: bool) -> None:
         self.implicit, self.keep_groups = implicit, keep_groups
         self.slots: list[Slot] = []
-        self.pil_paths: list[Path] = []
+        self.arrays: list[tuple[Path, tuple[int, ...]]] = []
         self.groups = 0
 
     def visit(self, node: Any, path: Path, group: int) -> Any:
         if isinstance(node, Leaf):
-            return self._slot(node, path, group)
+            return self._slot(node if node._family is None else node._copy(), path, group)
         found = nest.entries(node)
         if found is not None:
             return self._visit_container(node, *found, path, group)
@@ -109,14 +128,11 @@ class _Marker:
             self.groups += 1
             inner = self.visit(node.nest, path, self.groups)
             return Group(inner) if self.keep_groups else inner
-        if not self.implicit:
-            return node
-        if isinstance(node, torch.Tensor):
-            leaf = None if type(node) is torch.Tensor else _from_tv_tensor(node, path)
-            return node if leaf is None else self._slot(leaf, path, group)
-        if is_pil_image(node):
-            self.pil_paths.append(path)
-            return self._slot(Image(node), path, group)
+        leaf = _implicit_leaf(node, path) if self.implicit else None
+        if leaf is not None:
+            return self._slot(leaf, path, group)
+        if isinstance(node, torch.Tensor | np.ndarray) and 2 <= node.ndim <= 3:
+            self.arrays.append((path, tuple(node.shape)))
         return node
 
     def _slot(self, leaf: Leaf, path: Path, group: int) -> Slot:
@@ -185,6 +201,17 @@ def _row_count(value: Any) -> int | None:
         return _row_count(value.rows)
     is_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return len(value) if is_rows else None
+
+
+def _implicit_leaf(node: Any, path: Path) -> Leaf | None:
+    if isinstance(node, torch.Tensor):
+        return None if type(node) is torch.Tensor else _from_tv_tensor(node, path)
+    if not is_pil_image(node):
+        return None
+    image = Image(node)
+    image._unmarked = (id(node), node.mode, node.size)
+    image._paletted = node.copy() if node.mode == "P" else None
+    return image
 
 
 def _from_tv_tensor(tensor: Any, path: Path) -> Leaf | None:

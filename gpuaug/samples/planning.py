@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaug._errors import Misuse
+from gpuaug._errors import Misuse, warn_once
 from gpuaug.plan import geometry
 from gpuaug.plan.draws import Draws
 from gpuaug.plan.fuse import Units
@@ -43,6 +43,8 @@ def plan_sample(
             "gpuaug.Image(...) from __getitem__, or mark an entry with leaves={0: gpuaug.Image}."
         )
     resolver = Resolver(opened)
+    if sample.arrays and transform is not None:
+        _mind_unmarked_pixels(sample, resolver)
     jobs: list[Job] = []
     if len(slots) == 1:
         _plan_group(slots, resolver, transform, key, dtype, jobs)
@@ -60,6 +62,22 @@ def plan_sample(
             _plan_group(members, resolver, transform, group_key, dtype, jobs)
     share_decoding(jobs)
     return jobs
+
+
+def _mind_unmarked_pixels(sample: Marked, resolver: Resolver) -> None:
+    """An array of the canvas's size that is no leaf would stay put while the leaves move."""
+    canvases = {resolver.track(slot.leaf).size for slot in sample.slots if slot.leaf is not None}
+    for path, shape in sample.arrays:
+        if shape[:2] not in canvases and shape[-2:] not in canvases:
+            continue
+        problem = (
+            f"{nest.describe(path)} has the shape {shape} of the sample's pixels, but is no leaf, "
+            "so transform= leaves it as it is. To have it follow, wrap it in gpuaug.Image or "
+            "gpuaug.Mask, or mark it with the loader's leaves=."
+        )
+        if not any(isinstance(slot.leaf, Image) for slot in sample.slots):
+            raise Misuse(problem)
+        warn_once(problem, key=f"no leaf at {path}")
 
 
 def _plan_group(

@@ -34,13 +34,6 @@ class History(NamedTuple):
     view: int = 0
 
 
-class Kept(dict[Any, Any]):
-    """What a leaf keeps so as not to read or compute twice. It does not travel from a worker."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Kept, ()
-
-
 class Portable:
     """A user's function that can travel from a worker, even if it is a lambda or a closure."""
 

@@ -22,27 +22,28 @@ _LUMINANCE = (0.2125, 0.7154, 0.0721)
 
 
 class Options(NamedTuple):
-    """The arguments that all of scikit-image's warps share. `order` is 0 or 1."""
+    """The arguments that all of scikit-image's warps share. `order` is 0, 1 or None."""
 
-    order: int
+    order: int | None
     mode: Edge
     cval: float
     preserve_range: bool
 
-    def begin(self, plan: Plan) -> tuple[Form, Fill]:
-        """Convert values as scikit-image does, and give their form and the fill in their units."""
+    def begin(self, plan: Plan) -> tuple[Form, Fill, bool]:
+        """Convert values as scikit-image does. Gives their form, the fill, and whether to blend."""
         form = current_form(plan)
-        if self.order > 0:
+        blends = form.dtype != bool if self.order is None else self.order > 0
+        if blends:
             form = _as_float(plan, form, self.preserve_range)
         stored = (self.cval - form.shift) / form.gain if form.gain else 0.0
-        return form, Fill((self.cval,), _label_for(plan, stored), stored)
+        return form, Fill((self.cval,), _label_for(plan, stored), stored), blends
 
 
 def _as_float(plan: Plan, form: Form, preserve_range: bool) -> Form:
     if form.dtype.kind == "f":
         return form
     gain, shift = 1.0, 0.0
-    if preserve_range:
+    if preserve_range or form.dtype == bool:
         plan.ops.append(Cast(None, scale=False))
     elif form.dtype.kind == "i":
         span = 2.0 ** (8 * form.dtype.itemsize) - 1
@@ -70,12 +71,16 @@ def _label_for(plan: Plan, stored: float) -> float:
     return label
 
 
-class Grey(NamedTuple):
-    """`imread(as_gray=True)`."""
+class Read(NamedTuple):
+    """What `imread` does beyond decoding."""
+
+    as_gray: bool
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
-        form = current_form(plan)
-        if form.channels == 1:
+        opened = plan.tracks[0].opened
+        if opened is not None and opened.header.one_bit:
+            plan.ops += (Cast(1, scale=True), Form("HW", 1, np.dtype(bool)))
+        if not self.as_gray or (form := current_form(plan)).channels == 1:
             return
         if form.channels != 3:
             raise Misuse(
@@ -95,13 +100,13 @@ class Homography(NamedTuple):
     options: Options
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
-        _, fill = self.options.begin(plan)
+        _, fill, blends = self.options.begin(plan)
         size = self.shape or plan.size
         from_centres = geometry.compose(self.backward, geometry.translation(-0.5, -0.5))
         backward = geometry.compose(geometry.translation(0.5, 0.5), from_centres)
         if len(backward) == 9:
             backward = warps.facing_forward(backward, (size[1] / 2, size[0] / 2))
-        sampling: warps.Sampling = ("bilinear" if self.options.order else "nearest", None)
+        sampling: warps.Sampling = ("bilinear" if blends else "nearest", None)
         warps.warp(plan, backward, size, sampling, fill, self.options.mode)
 
 
@@ -130,7 +135,7 @@ class Resize(NamedTuple):
     options: Options
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
-        form, fill = self.options.begin(plan)
+        form, fill, blends = self.options.begin(plan)
         if self.shape[2:] not in ((), (form.channels,)):
             raise Misuse(
                 f"resizing from {form.channels} channel(s) to {self.shape[2]} is not supported. "
@@ -140,7 +145,7 @@ class Resize(NamedTuple):
         size, mode = (self.shape[0], self.shape[1]), self.options.mode
         shrinks = size[0] < plan.size[0] or size[1] < plan.size[1]
         blurs = shrinks and self.anti_aliasing is not False
-        if self.options.order == 0:
+        if not blends:
             warps.resize(plan, size, ("nearest", None))
         elif mode == "reflect" and (blurs or not shrinks):
             warps.resize(plan, size, ("bilinear", "gaussian"))

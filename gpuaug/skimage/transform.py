@@ -170,7 +170,7 @@ class _Call:
 
     def options(self) -> steps.Options:
         given = self.arguments
-        order = 1 if given["order"] is None else int(given["order"])
+        order = None if given["order"] is None else int(given["order"])
         return steps.Options(order, given["mode"], float(given["cval"]), given["preserve_range"])
 
     def record(self, step: Recorder) -> Any:

@@ -35,7 +35,8 @@ class Header(NamedTuple):
     """A file's description, in the stored frame: EXIF `orientation` (1 to 8) is not applied.
 
     `channels` and `dtype` are those of mode "unchanged". `plain_jpeg` marks an 8-bit,
-    Huffman-coded YCbCr or grey JPEG, which every JPEG decoder reads alike.
+    Huffman-coded YCbCr or grey JPEG, which every JPEG decoder reads alike. `one_bit` marks a
+    black-and-white file, which is decoded as 0 and 255.
     """
 
     format: str
@@ -45,6 +46,7 @@ class Header(NamedTuple):
     dtype: np.dtype
     orientation: int = 1
     plain_jpeg: bool = False
+    one_bit: bool = False
 
 
 class Patch(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 from gpuaug._errors import Misuse
 from gpuaug.plan.draws import Draws, next_key
 from gpuaug.samples import nest
+from gpuaug.samples.annotations import Boxes
 from gpuaug.samples.leaves import Group
 from gpuaug.samples.marking import Slot, mark
 from gpuaug.samples.recording import History, Recording
@@ -34,7 +35,7 @@ class Transform:
         return None
 
     def __call__(self, *inputs: Any) -> Any:
-        marked = mark(inputs[0] if len(inputs) == 1 else inputs, keep_groups=True)
+        marked = mark(inputs[0] if len(inputs) == 1 else inputs, recording=True)
         if not marked.slots:
             raise Misuse(
                 f"{type(self).__name__} was called on nothing that it can transform. Wrap the "
@@ -47,6 +48,11 @@ class Transform:
     def _record(self, slots: list[Slot]) -> None:
         leaves = tuple(slot.leaf._copy() for slot in slots if slot.leaf is not None)
         recording, views = Recording(self, next_key(), leaves), self._view_count()
+        if views and any(isinstance(leaf, Boxes) and not leaf._stack for leaf in leaves):
+            raise Misuse(
+                "Views called in __getitem__ cannot keep labels beside boxes that each view drops "
+                "differently. Pass it as the loader's transform= instead."
+            )
         for position, (slot, leaf) in enumerate(zip(slots, leaves, strict=True)):
             made = [leaf._with_history(History(recording, position, v)) for v in range(views or 1)]
             slot.results = [tuple(made) if views else made[0]]

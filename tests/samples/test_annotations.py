@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
-from torchvision import tv_tensors
+from torchvision import datasets, tv_tensors
 from torchvision.models import detection
 
 import gpuaug
@@ -195,3 +195,31 @@ def test_torchvision_detectors_take_a_training_step(model):
     loss.backward()
     assert loss.isfinite()
     assert backbone.weight.grad.abs().sum() > 0
+
+
+def test_views_in_getitem_refuse_boxes_and_as_transform_keep_their_labels():
+    sample = CANVAS, {"boxes": gpuaug.Boxes(TWO_BOXES), "labels": [1, 2]}
+    views = T.Views(LOWER_RIGHT, T.Resize(50))
+    with pytest.raises(ValueError, match="transform="):
+        views(*sample)
+    assert [view[0].tolist() for view in load([sample], views)[1]["labels"]] == [[2], [1, 2]]
+
+
+def test_empty_fields_take_the_type_of_the_others():
+    def sample(count):
+        boxes = gpuaug.Boxes(TWO_BOXES[:count], fields=(2, 3))
+        return CANVAS, boxes, [0.5] * count, ["word"] * count
+
+    _, _, scores, words = load([sample(0), sample(1)])
+    assert (scores[0].dtype, words) == (scores[1].dtype, [[], ["word"]])
+
+
+def test_torchvisions_coco_works_with_its_unannotated_image(shared_data):
+    root = shared_data / "detection" / "coco"
+    coco = datasets.CocoDetection(root / "val2017", root / "annotations/instances_val2017.json")
+    wrapped = datasets.wrap_dataset_for_transforms_v2(coco, ["boxes", "labels", "masks"])
+    _, targets = load(wrapped, T.Resize((64, 64)))
+    counts = [len(annotations) for _, annotations in coco]
+    assert 0 in counts
+    for key in ("boxes", "labels", "masks"):
+        assert list(map(len, targets[key])) == counts

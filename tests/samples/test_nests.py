@@ -103,3 +103,38 @@ def test_batches_that_are_kept_are_never_overwritten(backend):
     with gpuaug.DataLoader(shades, **backend) as loader:
         corners = [batch[0, :, :2] for index, batch in enumerate(loader) if index % 3 == 0]
     assert [round(corner.mean().item() * 255) for corner in corners] == list(range(0, 24, 3))
+
+
+@pytest.fixture
+def voc_pair():
+    mask = PIL.Image.fromarray(blocks(8, 8, 2))
+    mask.putpalette(list(range(256)) * 3)
+    return PIL.Image.new("RGB", (8, 8), "red"), mask
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda image, mask: (gpuaug.Image(image), mask),
+        lambda image, mask: (T.Resize(8)(image), T.Resize(8)(mask)),
+        lambda image, mask: T.Resize(8)(image, mask),
+    ],
+)
+def test_a_palette_mask_is_never_taken_for_an_image(voc_pair, prepare):
+    with pytest.raises(gpuaug.SampleError, match=r"leaves=\{1: gpuaug.Mask\}"):
+        load([prepare(*voc_pair)])
+    _, masks = load([prepare(*voc_pair)], leaves={1: gpuaug.Mask})
+    assert masks[0].tolist() == blocks(8, 8, 2).tolist()
+
+
+def test_marking_a_mask_again_keeps_its_options():
+    mask = gpuaug.Mask(np.uint8([[0, 255]]), threshold=127, fill=9)
+    (masks,) = load([[mask]], T.Pad([1, 0]), leaves={0: gpuaug.Mask})
+    assert masks.tolist() == [[[9, 0, 1, 9]]]
+
+
+def test_unmarked_pixels_are_not_left_behind_in_silence():
+    with pytest.raises(gpuaug.SampleError, match=r"sample\[0\].*no leaf"):
+        load([(noise(8, 9), gpuaug.Mask(blocks(8, 9)))], T.CenterCrop(4))
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"sample\[1\].*no leaf"):
+        load([(gpuaug.Image(noise(8, 9)), blocks(8, 9))], T.CenterCrop(4))

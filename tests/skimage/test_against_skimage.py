@@ -170,6 +170,71 @@ def test_any_other_use_is_computed_and_says_so_once(files, name):
         np.asarray(COMPUTED[name](ours, ours.imread(files["rgb"])))
 
 
+def through_a_channel(x):
+    red = x[:, :, 0]
+    red -= 100
+
+
+def through_rows(x):
+    for row in x.transpose(2, 0, 1):
+        row *= 2
+
+
+WRITES = [
+    through_a_channel,
+    through_rows,
+    lambda x: x[:20][:, 5:9].__setitem__(..., 0),
+    lambda x: np.rot90(x)[..., 1].__setitem__(np.rot90(x)[..., 1] > 100, 0),
+    lambda x: np.clip(x, 0, 10, out=x),
+    lambda x: np.asarray(x).fill(3),
+    lambda x: x[:, :, [0, 1]].fill(3),
+    lambda x: x.copy().fill(3),
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_writes_reach_what_shares_their_memory_and_nothing_else(files, write):
+    def code(imread):
+        image = imread(files["rgb"]).astype(np.float32)
+        view, computed = image[::-1, 3:], image * 2.0
+        write(image)
+        return image, view, computed, view * 2.0
+
+    found = load([tuple(map(gpuaug.Group, code(ours.imread)))])
+    for batch, expected in zip(found, code(skimage.io.imread), strict=True):
+        np.testing.assert_array_equal(batch[0].permute(1, 2, 0), expected)
+
+
+def test_what_is_left_of_torch_and_pillow_code_runs(files):
+    expected = skimage.io.imread(files["rgb"])
+    np.testing.assert_array_equal(PIL.Image.fromarray(ours.imread(files["rgb"])), expected)
+
+    def code(x):
+        return x.permute(2, 0, 1).type(torch.FloatTensor).div_(255).sub(0.5).to(torch.float64)
+
+    found = np.asarray(code(ours.imread(files["rgb"])))
+    np.testing.assert_allclose(found, code(torch.from_numpy(expected)), atol=1e-6)
+
+
+def test_a_one_bit_file_is_boolean(tmp_path):
+    PIL.Image.fromarray(blocks(20, 20, 4) > 9).save(path := tmp_path / "bits.png")
+    for code in (lambda sk, x: x.astype(np.float32), lambda sk, x: sk.resize(x, (30, 50))):
+        leaf, expected = both(code, path)
+        np.testing.assert_array_equal(np.asarray(leaf), expected, strict=True)
+        assert load([gpuaug.Mask(leaf)])[0].tolist() == expected.astype(int).tolist()
+
+
+def test_a_binary_target_that_was_scaled_stays_scaled(tmp_path):
+    PIL.Image.fromarray(np.uint8([[0, 255]])).save(path := tmp_path / "target.png")
+    scaled = ours.resize(ours.imread(path), (1, 4))
+    masks = [
+        gpuaug.Mask(scaled, dtype=torch.float32),
+        gpuaug.Mask(scaled, threshold=0.5),
+        gpuaug.Mask(scaled.astype(np.int64)),
+    ]
+    assert [mask.tolist() for mask in load([masks])] == [[[[0, 0, 1, 1]]]] * 3
+
+
 def test_recording_reads_nothing(tmp_path):
     leaf = ours.rescale(ours.rotate(ours.imread(tmp_path / "later.png"), 5), 0.5, channel_axis=-1)
     leaf = ((leaf[2:, :, ::-1] - MEAN) * 2).astype(np.float32).transpose(2, 0, 1)

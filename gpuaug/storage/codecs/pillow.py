@@ -80,7 +80,13 @@ def read_header(data: bytes) -> Header | None:
         return None
     channels, dtype = _CHANNELS.get(image.mode, 3), _DEEP_DTYPES.get(image.mode, UINT8)
     return Header(
-        str(image.format), image.height, image.width, channels, dtype, pil_orientation(image)
+        str(image.format),
+        image.height,
+        image.width,
+        channels,
+        dtype,
+        pil_orientation(image),
+        one_bit=image.mode == "1",
     )
 
 

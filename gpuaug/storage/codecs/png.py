@@ -59,7 +59,8 @@ def read_header(data: bytes) -> Header:
     except struct.error:
         raise truncated("PNG") from None
     channels = 3 if colour == _PALETTE else _SAMPLES[colour]
-    return Header("PNG", height, width, channels, UINT16 if bits == 16 else UINT8, orientation)
+    dtype, one_bit = UINT16 if bits == 16 else UINT8, bits == 1 == channels
+    return Header("PNG", height, width, channels, dtype, orientation, one_bit=one_bit)
 
 
 def _walk_to_end(data: bytes) -> int:

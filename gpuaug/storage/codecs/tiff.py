@@ -47,7 +47,8 @@ def read_header(data: bytes) -> Header:
     if page.photometric == _PALETTE:
         channels, dtype = 3, UINT8
     orientation = exif.valid_orientation(page.tags.valueof("Orientation"))
-    return Header("TIFF", height, width, channels, dtype, orientation)
+    one_bit = page.bitspersample == 1 == channels
+    return Header("TIFF", height, width, channels, dtype, orientation, one_bit=one_bit)
 
 
 def _check_layout(page: Any, file_size: int) -> None:
