@@ -6,6 +6,8 @@ import torch
 from hypothesis import settings
 
 from gpuaug import _errors
+from gpuaug.backends.choice import resolve_device
+from gpuaug.loader import session
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -29,6 +31,15 @@ def shared_data():
 @pytest.fixture(autouse=True)
 def _forget_warnings():
     _errors._already_said.clear()
+
+
+@pytest.fixture(autouse=True)
+def _only_gpu_tests_choose_a_gpu(request, monkeypatch):
+    """The others compare batches with tensors on the host, on a machine with a card too."""
+    if torch.accelerator.is_available() and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(
+            session, "resolve_device", lambda d: resolve_device("cpu" if d == "auto" else d)
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)

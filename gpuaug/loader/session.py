@@ -57,8 +57,9 @@ class Session:
         if self._backend is None or arguments != self._opened_for:
             self._close_backend()
             device = resolve_device(loader.device)
-            self._store = Store(loader.cache, device)
             self._backend = open_backend(loader.backend, device, loader.memory_format)
+            # The cpu backend reads pixels on the host, wherever its batches go.
+            self._store = Store(loader.cache, None if self._backend.name == "cpu" else device)
             self._opened_for = arguments
         self.threads = thread_count() + self._backend.waiting_threads
         self.recorder.threads = self.threads

@@ -118,7 +118,7 @@ class PixelOp:
 
     def group_key(self) -> Hashable:
         """Steps with equal keys can run as one batched call, each with its own parameters."""
-        return (type(self),)
+        return type(self).__name__
 
 
 class Quantize(PixelOp):

@@ -75,17 +75,22 @@ class Job:
         return tuple((tuple(map(float, s.scale)), tuple(map(float, s.offset))) for s in steps)
 
     def _check_labels(self, pixels: Any) -> None:
-        if not isinstance(pixels, np.ndarray) or self.dtype.is_floating_point:
+        """`pixels` may be on a device, so they are looked at only if their type leaves a doubt."""
+        if self.dtype.is_floating_point:
             return
-        if pixels.dtype.kind == "f":
+        if (
+            (pixels.dtype.kind == "f")
+            if isinstance(pixels, np.ndarray)
+            else pixels.is_floating_point()
+        ):
             raise Misuse(
                 "the mask holds fractions, which are no ids. Give Mask a threshold or a float "
                 "dtype, or use gpuaug.Depth.",
                 self.name,
             )
-        if pixels.dtype != np.uint8 or self.dtype == torch.bool:
-            check_label_fits(pixels.min(), self.dtype, "the id")
-            check_label_fits(pixels.max(), self.dtype, "the id")
+        if pixels.dtype.itemsize > 1 or self.dtype == torch.bool:
+            check_label_fits(int(pixels.min()), self.dtype, "the id")
+            check_label_fits(int(pixels.max()), self.dtype, "the id")
 
 
 def make_job(track: Track, dtype: torch.dtype, units: Units, column: Hashable = None) -> Job:

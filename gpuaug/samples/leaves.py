@@ -163,6 +163,10 @@ class Mask(PixelLeaf):
     values above it and 0 of the rest. `fill` is the id, after remapping, shown off the canvas.
     """
 
+    _fill: float
+    _dtype: torch.dtype
+    _channel_dim: bool
+
     def __init__(
         self,
         source: Any,
@@ -235,6 +239,8 @@ class Masks(PixelLeaf):
 
 class Depth(PixelLeaf):
     """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32."""
+
+    _fill: float
 
     def __init__(self, source: Any, *, fill: float = 0.0) -> None:
         self._fill = float(fill or (source._fill if isinstance(source, Depth) else 0))

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -116,12 +117,17 @@ class Shelf:
         with self._own_stream():
             return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device)
 
-    def _own_stream(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def _own_stream(self) -> Iterator[None]:
         if self.device.type != "cuda":
-            return contextlib.nullcontext()
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(self.device)
-        return torch.cuda.stream(self._stream)
+            yield
+            return
+        # A new thread's current card is 0, where every rank would otherwise open a context.
+        with torch.cuda.device(self.device):
+            if self._stream is None:
+                self._stream = torch.cuda.Stream(self.device)
+            with torch.cuda.stream(self._stream):
+                yield
 
     def wait_for_readers(self) -> None:
         """The allocator knows only the stream that wrote the pixels, not those that read them."""

@@ -130,6 +130,8 @@ def test_a_yielded_batch_is_never_written_to_again(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["dali", "kornia"])
 def test_a_batch_read_twice_around_slow_work_on_a_side_stream(tmp_path, name):
+    if name == "dali":
+        pytest.importorskip("nvidia.dali")
     dataset = Files(grey_files(tmp_path, 24))
     reads = []
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -164,10 +164,13 @@ def test_the_interpreter_exits_cleanly_in_mid_pass():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["dali", "kornia"])
 def test_device_memory_stays_level_and_close_releases_it(tmp_path, name):
+    if name == "dali":
+        pytest.importorskip("nvidia.dali")
     paths = []
     for side in (24, 100, 333):
         (tmp_path / str(side)).mkdir()
         paths += grey_files(tmp_path / str(side), 8, "jpg", side)
+    gc.collect()
     before, held = torch.cuda.memory_allocated(), []
     options = {"transform": AUGMENT, "backend": name, "cache": "device"}
     with gpuaug.DataLoader(Files(paths), 4, shuffle=True, **options) as loader:

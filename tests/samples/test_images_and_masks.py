@@ -200,3 +200,12 @@ def test_every_format_gives_the_same_on_every_backend(backend, shared_data):
     expected, found = (load(leaves, None, b, collate_fn=list) for b in (None, backend))
     for path, ours, reference in zip(paths, found, expected, strict=True):
         assert (ours - reference).abs().mean() < 2 / 255, path
+
+
+@pytest.mark.parametrize(("value", "problem"), [(300, "does not fit"), (1.7, "fractions")])
+def test_ids_from_the_device_cache_are_checked_too(backend, tmp_path, value, problem):
+    np.save(path := tmp_path / "ids.npy", np.full((4, 4), value))
+    loader = gpuaug.DataLoader([gpuaug.Mask(path, dtype=torch.uint8)], cache="device", **backend)
+    for _ in range(2):
+        with pytest.raises(gpuaug.SampleError, match=problem):
+            list(loader)

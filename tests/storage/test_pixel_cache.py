@@ -227,6 +227,7 @@ def test_running_out_of_device_memory_ends_admission(paths, monkeypatch):
 
 @pytest.mark.gpu
 def test_pixels_on_a_card_are_ready_on_any_stream_and_are_freed(paths):
+    gc.collect()
     before = torch.cuda.memory_allocated()
     store = Store("device", torch.device("cuda", 0))
     with torch.cuda.stream(torch.cuda.Stream()):
