@@ -129,7 +129,10 @@ def test_a_pass_that_raised_goes_with_its_error(leftovers):
 
 
 @FEEDS
-def test_ctrl_c_leaves_nothing_even_while_its_traceback_is_kept(leftovers, feed):
+def test_ctrl_c_leaves_nothing_even_while_its_traceback_is_kept(leftovers, feed, request):
+    # A shell starts its background jobs with this signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     main = os.getpid()
 
     def sample(index):

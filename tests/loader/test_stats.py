@@ -38,6 +38,7 @@ def planted(tmp_path, monkeypatch):
         monkeypatch.setattr(store, "read_bytes", slowed("storage", store.read_bytes))
         # Storage that cannot be read ahead, or the loader would simply hide the delay.
         monkeypatch.setattr("gpuaug.storage.read_ahead.ReadAhead._has_room", lambda _: False)
+        monkeypatch.setattr(store.Store, "wanted_ahead", 0)
         monkeypatch.setattr(EncodedImage, "patch", slowed("decode", EncodedImage.patch))
         dataset = Calls(slowed("dataset", lambda _: gpuaug.Image(path)), 2 * batches)
         transform = T.Lambda(slowed("augment", lambda pixels: pixels))

@@ -291,7 +291,7 @@ PAIRED = gpuaug.Image(picture()), gpuaug.Keypoints([[1, 2], [3, 4]], flip_pairs=
         (picture(), lambda image: [image, image], "Views"),
         (picture(), lambda image: image.flatten(), "no image"),
         (picture(), lambda image: None, "NoneType"),
-        (picture(), mirror_a_pil_image, r"mirror_a_pil_image raised.*torch.Tensor"),
+        (picture(), mirror_a_pil_image, r"(?s)mirror_a_pil_image raised.*torch.Tensor"),
     ],
 )
 def test_what_cannot_run_correctly_names_the_sample(sample, step, message):
