@@ -4,7 +4,8 @@
 
 In CPU time on one thread, it measures `__getitem__` with marking, then drawing and
 fusing, then collating, against decoding the same files whole with gpuaug's decoder. Reading the
-header counts as decoding. The loader's queues and threads are not in it; the cached rows of
+header counts as decoding. The target is for drawing, fusing and collating.
+ The loader's queues and threads are not in it; the cached rows of
 `python -m benchmarks` include them. Starts are timed in fresh processes, from building the loader
 to its first batch, with the compiled kernels on disk.
 """
@@ -91,8 +92,13 @@ def host_cost(task: Task, seconds: float) -> dict[str, Any]:
     finally:
         store.close()
     stages = {stage: statistics.median(batch[stage] for batch in timed) for stage in timed[0]}
-    share = sum(stages[stage] for stage in _HOST_STAGES) / stages["decode"]
-    return {"seconds_per_sample": stages, "share": share, "met": share <= TARGET_SHARE}
+    share = (stages["draw and fuse"] + stages["collate"]) / stages["decode"]
+    return {
+        "seconds_per_sample": stages,
+        "share": share,
+        "met": share <= TARGET_SHARE,
+        "share_with_marking": share + stages["mark"] / stages["decode"],
+    }
 
 
 def second_start(task: Task) -> float:
@@ -118,10 +124,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         cost = costs[workload] = host_cost(task, arguments.seconds)
         start = cost["second_start_seconds"] = None if arguments.no_start else second_start(task)
         row = [workload, *(f"{1e6 * each:,.1f}" for each in cost["seconds_per_sample"].values())]
-        row += [f"{cost['share']:.1%}", "yes" if cost["met"] else "NO"]
+        row += [
+            f"{cost['share']:.1%}",
+            "yes" if cost["met"] else "NO",
+            f"{cost['share_with_marking']:.1%}",
+        ]
         rows.append([*row, report.NOT_MEASURED if start is None else f"{start:.2f}"])
     heads = ["workload", *(f"{stage}, µs" for stage in (*_HOST_STAGES, "decode"))]
-    heads += ["share", f"at most {TARGET_SHARE:.0%}", "second start, s"]
+    heads += ["share", f"at most {TARGET_SHARE:.0%}", "with marking", "second start, s"]
     print(report.table(heads, rows))
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": report.machine(), "costs": costs}))

@@ -39,7 +39,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     waiting_threads: int
-    """How many of the loader's threads it keeps waiting for a device, on top of one per core."""
+    """How many of the loader's threads it keeps waiting, on top of one per core."""
     notes: list[str]
     """Why anything fell back, for `loader.explain()`."""
 

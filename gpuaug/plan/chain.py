@@ -15,6 +15,7 @@ _MILD_SHRINK = 0.9
 # How far a filter reads, in output pixels.
 _FILTER_RADIUS = {"bilinear": 1.0, "bicubic": 2.0, "gaussian": 2.5}
 _TINY = 1e-7
+_NO_SIDE = (-FAR, -FAR, FAR, FAR)
 
 
 class Chain:
@@ -22,7 +23,7 @@ class Chain:
 
     __slots__ = (
         "antialias", "backward", "borders", "bounds", "edge", "extended", "interpolation", "labels",
-        "least_scale", "plain", "size", "warped", "window",
+        "least_scale", "narrowed", "plain", "scale", "size", "warped", "window",
     )  # fmt: skip
 
     def __init__(self, size: Size, labels: bool) -> None:
@@ -38,11 +39,14 @@ class Chain:
         # Whether the picture was continued past its edge, by repeating or mirroring it.
         self.extended = False
         self.borders: list[tuple[Matrix, Rect, Values]] = []
+        # Whether a step since the first border may have taken a border out of view.
+        self.narrowed = False
         # Only crops, scales, flips and quarter turns so far, with nothing outside in view.
         self.plain = True
         # Whether a step resampled as, or after, the chain stopped being plain.
         self.warped = False
-        self.least_scale = (1.0, 1.0)
+        # Output pixels per input pixel along the input's axes: now, and the least so far.
+        self.scale = self.least_scale = (1.0, 1.0)
 
     def accepts(self, op: Warp) -> bool:
         """False if folding `op` in would change more than rounding and repeated blur."""
@@ -56,23 +60,26 @@ class Chain:
             return False
         if self.interpolation == "exact":
             return True
-        if not self.labels and not self._samples_alike(op):
+        is_alike = self.plain and op.antialias and op.antialias == self.antialias
+        if not (self.labels or is_alike or self._samples_alike(op)):
             return False
         least_x, least_y = self.least_scale
         if least_x >= _MILD_SHRINK <= least_y:
             return True
         # Detail that a shrink removed must stay removed when a later step enlarges.
-        scale_x, scale_y = magnification(compose(self.backward, op.backward), op.size)
-        return not (
-            (least_x < _MILD_SHRINK and scale_x > 1.1 * least_x)
-            or (least_y < _MILD_SHRINK and scale_y > 1.1 * least_y)
+        if geometry.is_rigid(op.backward):
+            return not self._enlarges(*self.scale)
+        return not self._enlarges(*magnification(compose(self.backward, op.backward), op.size))
+
+    def _enlarges(self, scale_x: float, scale_y: float) -> bool:
+        least_x, least_y = self.least_scale
+        return (least_x < _MILD_SHRINK and scale_x > 1.1 * least_x) or (
+            least_y < _MILD_SHRINK and scale_y > 1.1 * least_y
         )
 
     def _samples_alike(self, op: Warp) -> bool:
         if op.interpolation != self.interpolation or op.interpolation == "nearest":
             return False
-        if op.antialias == self.antialias and self.plain:
-            return True
         scale_x, scale_y = magnification(op.backward, op.size)
         if min(scale_x, scale_y) > 1 - _TINY:
             return True
@@ -83,35 +90,45 @@ class Chain:
         return not lopsided or geometry.is_axis_aligned(self.backward)
 
     def add(self, op: Warp, fill: Values) -> None:
-        step = op.backward
-        if self.borders:
-            self.borders = [(compose(m, step), box, value) for m, box, value in self.borders]
-        beyond = None if op.fill is None else _sides_crossed(op, self.size)
-        if beyond is not None:
-            if op.edge == "constant":
-                self.borders.append((step, beyond, fill))
-            else:
-                self.edge, self.extended = op.edge, True
-        self.backward = backward = (
-            step if self.backward is IDENTITY else compose(self.backward, step)
+        step, size, interpolation, _, may_look_out, _ = op
+        for at, (to_frame, bounds, value) in enumerate(self.borders) if self.borders else ():
+            self.borders[at] = compose(to_frame, step), bounds, value
+        self.narrowed = bool(self.borders) and (
+            self.narrowed or size != self.size or interpolation != "exact"
         )
-        self.size = op.size
-        self.plain = self.plain and beyond is None and geometry.is_axis_aligned(step)
-        if op.interpolation != "exact":
+        if may_look_out:
+            self._look_out(op, fill)
+        self.backward = step if self.backward is IDENTITY else compose(self.backward, step)
+        self.size = size
+        if interpolation != "exact":
             self._note_resampling(op)
         if self.plain:
-            self.bounds = reach(backward, op.size)
+            a, b, x, d, e, y = self.backward
+            across, down = a * size[1] + b * size[0], d * size[1] + e * size[0]
+            left, right = (x, x + across) if across > 0.0 else (x + across, x)
+            top, bottom = (y, y + down) if down > 0.0 else (y + down, y)
+            self.bounds = left, top, right, bottom
             if self.interpolation == "exact":
-                left, top, right, bottom = self.bounds
                 self.window = (int(left), int(top), int(right), int(bottom))
         elif self.interpolation == "exact" and not self.extended:
-            self.bounds = self.window = _within(reach(backward, op.size), 0, 0, self.window)
+            self.bounds = self.window = _within(reach(self.backward, size), 0, 0, self.window)
+
+    def _look_out(self, op: Warp, fill: Values) -> None:
+        beyond = _sides_crossed(op, self.size)
+        if beyond is None:
+            self.plain = self.plain and geometry.is_axis_aligned(op.backward)
+        elif op.edge == "constant":
+            self.plain = False
+            self.borders.append((op.backward, beyond, fill))
+        else:
+            self.plain, self.edge, self.extended = False, op.edge, True
 
     def _note_resampling(self, op: Warp) -> None:
-        scale_x, scale_y = magnification(self.backward, op.size)
+        self.scale = scale_x, scale_y = magnification(self.backward, op.size)
         least_x, least_y = self.least_scale
         if scale_x < least_x - _TINY or scale_y < least_y - _TINY:
-            self.least_scale = (min(scale_x, least_x), min(scale_y, least_y))
+            least_x = scale_x if scale_x < least_x else least_x
+            self.least_scale = least_x, scale_y if scale_y < least_y else least_y
             self.antialias = op.antialias
         elif self.interpolation == "exact":
             self.antialias = op.antialias
@@ -119,7 +136,8 @@ class Chain:
         self.warped = not self.plain
 
     def recolour(self, colour: Colour) -> None:
-        self.borders = [(m, box, recolour(fill, colour)) for m, box, fill in self.borders]
+        for at, (to_frame, bounds, fill) in enumerate(self.borders):
+            self.borders[at] = to_frame, bounds, recolour(fill, colour)
 
     def finish(self, colour: Colour | None, ceiling: float | None) -> Resample:
         backward, size = self.backward, self.size
@@ -170,20 +188,23 @@ class Chain:
             window = _within(reach(self.backward, self.size), margin, margin, window)
         left, top, right, bottom = window
         width, height = right - left, bottom - top
-        matrix = compose((1.0, 0.0, -left, 0.0, 1.0, -top), self.backward)
+        matrix = compose(geometry.translation(-left, -top), self.backward)
         return window, (0, 0, width, height), (height, width), matrix
 
     def _resize_then_warp(
         self, filter_: Filter
     ) -> tuple[tuple[int, int, int, int], Rect, Size, Matrix]:
-        scale_x, scale_y = magnification(self.backward, self.size)
+        scale_x, scale_y = self.scale
         bounds = self.bounds
         seen = reach(self.backward, self.size) if self.edge == "edge" else bounds
         left, step_x, width = _grid(bounds[0], bounds[2], seen[0], seen[2], scale_x, self.warped)
         top, step_y, height = _grid(bounds[1], bounds[3], seen[1], seen[3], scale_y, self.warped)
         right, bottom = left + step_x * width, top + step_y * height
         radius = _FILTER_RADIUS[filter_]
-        margin_x, margin_y = radius * max(step_x, 1), radius * max(step_y, 1)
+        margin_x, margin_y = (
+            radius * (step_x if step_x > 1.0 else 1.0),
+            radius * (step_y if step_y > 1.0 else 1.0),
+        )
         window = _within((left, top, right, bottom), margin_x, margin_y, self.window)
         to_middle = (1 / step_x, 0.0, -left / step_x, 0.0, 1 / step_y, -top / step_y)
         region = (left - window[0], top - window[1], right - window[0], bottom - window[1])
@@ -191,18 +212,28 @@ class Chain:
 
     def _visible_borders(self, shrunk: bool) -> tuple[Border, ...]:
         visible = []
-        for to_frame, (left, top, right, bottom), fill in self.borders:
-            a, b, d, e = geometry.linear_part(to_frame, self.size)
-            # After a shrink, an edge one frame pixel wide would be jagged: widen it to one of ours.
-            x, y = hypot(a, b), hypot(d, e)
-            if shrunk and (x > 1 + _TINY or y > 1 + _TINY):
-                x, y = max(x, 1.0), max(y, 1.0)
-                to_frame = compose((1 / x, 0.0, 0.0, 0.0, 1 / y, 0.0), to_frame)
-                left, top, right, bottom = left / x, top / y, right / x, bottom / y
-            seen = reach(to_frame, self.size, 0.5)
-            if min(seen[0] - left, seen[1] - top, right - seen[2], bottom - seen[3]) < 0.5 - _TINY:
-                visible.append(Border(to_frame, (left, top, right, bottom), fill))
+        for to_frame, bounds, fill in self.borders:
+            if shrunk:
+                to_frame, bounds = _widened(to_frame, bounds, self.size)
+            if not self.narrowed or _shows(to_frame, bounds, self.size):
+                visible.append(Border(to_frame, bounds, fill))
         return tuple(visible)
+
+
+def _shows(to_frame: Matrix, bounds: Rect, size: Size) -> bool:
+    (left, top, right, bottom), seen = bounds, reach(to_frame, size, 0.5)
+    return min(seen[0] - left, seen[1] - top, right - seen[2], bottom - seen[3]) < 0.5 - _TINY
+
+
+def _widened(to_frame: Matrix, bounds: Rect, size: Size) -> tuple[Matrix, Rect]:
+    """After a shrink, an edge one frame pixel wide would be jagged: make it one output pixel."""
+    a, b, d, e = geometry.linear_part(to_frame, size)
+    x, y = hypot(a, b), hypot(d, e)
+    if x < 1 + _TINY > y:
+        return to_frame, bounds
+    (left, top, right, bottom), x, y = bounds, max(x, 1.0), max(y, 1.0)
+    to_frame = compose((1 / x, 0.0, 0.0, 0.0, 1 / y, 0.0), to_frame)
+    return to_frame, (left / x, top / y, right / x, bottom / y)
 
 
 def _sides_crossed(op: Warp, canvas: Size) -> Rect | None:
@@ -211,7 +242,8 @@ def _sides_crossed(op: Warp, canvas: Size) -> Rect | None:
     height, width = canvas
     # As a resize does, an enlargement may sample the outer half of the edge pixels with no fill.
     slack = 0.5 - _TINY
-    if op.edge == "constant" and op.antialias:
+    is_near = left > 0.0 < top and right < width and bottom < height
+    if is_near and op.edge == "constant" and op.antialias:
         outer = reach(op.backward, op.size)
         if min(outer[0], outer[1], width - outer[2], height - outer[3]) > -_TINY:
             return None
@@ -221,7 +253,7 @@ def _sides_crossed(op: Warp, canvas: Size) -> Rect | None:
         width if right > width - slack else FAR,
         height if bottom > height - slack else FAR,
     )
-    return None if sides == (-FAR, -FAR, FAR, FAR) else sides
+    return None if sides == _NO_SIDE else sides
 
 
 def _within(
@@ -249,6 +281,8 @@ def _grid(
         start, stop, scale = floor(start + _TINY), ceil(stop - _TINY), 1.0
     count = round((stop - start) * scale) or 1
     step = (stop - start) / count
+    if seen_start <= start and stop <= seen_stop:
+        return start, step, count
     first = min(max(floor((seen_start - start) / step) - 2, 0), count - 1)
     last = max(min(ceil((seen_stop - start) / step) + 2, count), first + 1)
     return start + first * step, step, last - first

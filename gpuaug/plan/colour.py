@@ -34,6 +34,11 @@ def unchanged(channels: int) -> Colour:
     return Colour((1.0,) * channels, (0.0,) * channels)
 
 
+@lru_cache(maxsize=64)
+def scaling(factor: float) -> Colour:
+    return Colour((factor,))
+
+
 def per_channel(values: Values, channels: int, what: str) -> Values:
     if len(values) == 1:
         return values * channels

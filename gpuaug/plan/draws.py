@@ -25,10 +25,12 @@ class Draws:
 
     def random(self) -> float:
         """Uniform in [0, 1)."""
-        if not self._words:
-            self._state = blake2b(self._state).digest()
-            self._words = list(_SIXTEEN_WORDS(self._state))
-        return self._words.pop() * 2.0**-32
+        return (self._words or self._refill()).pop() * 2.0**-32
+
+    def _refill(self) -> list[int]:
+        self._state = blake2b(self._state).digest()
+        self._words = list(_SIXTEEN_WORDS(self._state))
+        return self._words
 
     def uniform(self, low: float, high: float) -> float:
         return low + (high - low) * self.random()

@@ -32,7 +32,10 @@ def fuse_image(
     fusion = _ImageFusion(size, channels, peak_of(dtype))
     for op in ops:
         if type(op) is Warp:
-            fusion.warp(op, fusion.fill(op.fill) if op.fill else ())
+            if op.fill is None and op.interpolation == "exact":
+                fusion.chain.add(op, ())  # A crop or flip fits any chain.
+            else:
+                fusion.warp(op, fusion.fill(op.fill) if op.fill else ())
         elif type(op) is Cast:
             fusion.cast(op)
         elif type(op) is Colour:
@@ -130,7 +133,7 @@ class _ImageFusion(_Fusion):
 
     def rescale(self, factor: float) -> None:
         if factor != 1:
-            self.recolour(Colour((factor,)))
+            self.recolour(colours.scaling(factor))
             self.white = None if self.white is None else self.white * factor
 
     def cast(self, op: Cast) -> None:

@@ -1,5 +1,7 @@
 """Matrices as plain tuples, which are many times quicker than arrays at this size.
 
+This runs for every sample, so it keeps to floats and spares calls, even to `abs`.
+
 Points are (x, y), sizes are (height, width), and pixel i covers [i, i + 1).
 """
 
@@ -19,7 +21,7 @@ IDENTITY: Matrix = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 
 
 def translation(x: float, y: float) -> Matrix:
-    return (1.0, 0.0, x, 0.0, 1.0, y)
+    return (1.0, 0.0, float(x), 0.0, 1.0, float(y))
 
 
 def cos_sin(degrees: float) -> tuple[float, float]:
@@ -80,11 +82,12 @@ def reach(matrix: Matrix, size: Size, inset: float = 0.0) -> Rect:
         xs, ys = zip(*(apply(matrix, x, y) for x, y in corners), strict=True)
         return min(xs), min(ys), max(xs), max(ys)
     a, b, c, d, e, f = matrix
-    half_x, half_y = width * 0.5, height * 0.5
+    half_x, half_y = width / 2, height / 2
     x, y = a * half_x + b * half_y + c, d * half_x + e * half_y + f
     half_x -= inset
     half_y -= inset
-    span_x, span_y = abs(a) * half_x + abs(b) * half_y, abs(d) * half_x + abs(e) * half_y
+    span_x = (a if a > 0.0 else -a) * half_x + (b if b > 0.0 else -b) * half_y
+    span_y = (d if d > 0.0 else -d) * half_x + (e if e > 0.0 else -e) * half_y
     return x - span_x, y - span_y, x + span_x, y + span_y
 
 
@@ -100,7 +103,10 @@ def linear_part(matrix: Matrix, size: Size) -> tuple[float, float, float, float]
 
 def magnification(backward: Matrix, size: Size) -> tuple[float, float]:
     """Output pixels per input pixel along the input's x and y, for an output-to-input map."""
-    a, b, d, e = linear_part(backward, size)
+    if len(backward) == 6:
+        a, b, _, d, e, _ = backward
+    else:
+        a, b, d, e = linear_part(backward, size)
     area = abs(a * e - b * d)
     return math.hypot(e, d) / area, math.hypot(a, b) / area
 
@@ -110,8 +116,14 @@ def is_axis_aligned(matrix: Matrix) -> bool:
     return len(matrix) == 6 and not ((matrix[1] or matrix[3]) and (matrix[0] or matrix[4]))
 
 
+def is_rigid(matrix: Matrix) -> bool:
+    """Whether the map only turns and shifts."""
+    a, b, _, d, e = matrix[:5]
+    return len(matrix) == 6 and a == e and b == -d and 0.9999999 < a * a + b * b < 1.0000001
+
+
 def moves_whole_pixels(matrix: Matrix) -> bool:
-    if not is_axis_aligned(matrix):
+    if matrix[0] % 1.0 or not is_axis_aligned(matrix):
         return False
     a, b, c, d, e, f = matrix
     return abs(a + b) == 1 == abs(d + e) and c % 1 == 0 == f % 1

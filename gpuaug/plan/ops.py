@@ -31,7 +31,7 @@ class Fill(NamedTuple):
 class Warp(NamedTuple):
     """Geometry: the output's point p shows the input's point `backward(p)`.
 
-    `fill` is None when the step never looks outside its input, as with a crop or a resize.
+    `fill` is None for a crop, resize, flip or quarter turn, which never looks outside its input.
     """
 
     backward: Matrix
@@ -144,7 +144,7 @@ TO_UNIT_FLOAT = Cast(None, scale=True)
 
 def crop(top: int, left: int, size: Size) -> Warp:
     """A crop that lies wholly inside its input."""
-    return Warp((1.0, 0.0, left, 0.0, 1.0, top), size)
+    return Warp((1.0, 0.0, float(left), 0.0, 1.0, float(top)), size)
 
 
 def orientation(code: int, stored: Size) -> Warp:

@@ -13,7 +13,7 @@ from gpuaug._errors import SampleError
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.jobs import Job
-from gpuaug.samples.leaves import Mask, Masks
+from gpuaug.samples.leaves import Image, Mask, Masks
 from gpuaug.samples.marking import Marked, Slot
 from gpuaug.samples.nest import Path
 from gpuaug.samples.tags import KIND, LOOK, ROLE, kind_of, look_of, role_of
@@ -70,8 +70,11 @@ class _Collation:
             return self._slots(values, path)
         if path not in self.ways_to_slots:
             return self._plain(values, path)
-        if Slot in (kinds := [type(value) for value in values]):
+        if Slot in (kinds := list(map(type, values))):
             raise self._unlike(kinds.index(Slot), path)
+        if kinds.count(tuple) == len(values) and len(set(map(len, values))) == 1:
+            columns = enumerate(zip(*values, strict=True))
+            return [self.column(column, (*path, position)) for position, column in columns]
         if type(first) is dict:
             values = _with_empty_targets(values)
         parts = [nest.entries(value) for value in values]
@@ -107,8 +110,16 @@ class _Collation:
 
     def _slots(self, slots: list[Slot], path: Path) -> Any:
         first = slots[0]
+        kind, count = (
+            Image if isinstance(first.leaf, Image) else type(first.leaf),
+            len(first.results),
+        )
         for row, slot in enumerate(slots):
-            if type(slot) is not Slot or not _same_kind(slot, first):
+            if (
+                type(slot) is not Slot
+                or not isinstance(slot.leaf, kind)
+                or len(slot.results) != count
+            ):
                 raise self._unlike(row, path)
         views = [self._view(slots, view) for view in range(len(first.results))]
         if first.leaf is not None:
@@ -203,8 +214,3 @@ def _emptied(slot: Slot) -> Slot:
     empty = copy.copy(slot)
     empty.results = [(r.batch[r.row] if isinstance(r, Job) else r)[:0] for r in slot.results]
     return empty
-
-
-def _same_kind(slot: Slot, other: Slot) -> bool:
-    alike = type(slot.leaf) is type(other.leaf) or kind_of(slot)[0] == kind_of(other)[0] == "image"
-    return alike and len(slot.results) == len(other.results)

@@ -45,12 +45,10 @@ def plan_sample(
     resolver = Resolver(opened)
     if sample.arrays and transform is not None:
         _mind_unmarked_pixels(sample, resolver)
+    if len(slots) == 1 and isinstance(slots[0].leaf, Image):
+        return _plan_image(slots[0], slots[0].leaf, resolver, transform, key, dtype)
     jobs: list[Job] = []
-    if len(slots) == 1:
-        _plan_group(slots, resolver, transform, key, dtype, jobs)
-        if len(jobs) < 2:
-            return jobs
-    elif transform is None and all(isinstance(slot.leaf, Image) for slot in slots):
+    if transform is None and all(isinstance(slot.leaf, Image) for slot in slots):
         # Images with no transform and no targets have no geometry to share.
         for slot in slots:
             _plan_group([slot], resolver, None, key, dtype, jobs)
@@ -62,6 +60,34 @@ def plan_sample(
             _plan_group(members, resolver, transform, group_key, dtype, jobs)
     share_decoding(jobs)
     return jobs
+
+
+def _plan_image(
+    slot: Slot,
+    image: Image,
+    resolver: Resolver,
+    transform: Recorder | None,
+    key: bytes,
+    dtype: torch.dtype,
+) -> list[Job]:
+    """A sample whose only leaf is an image. Its decode is the shortest, so overhead counts most."""
+    plan = Plan([resolver.track(image)])
+    if transform is not None:
+        transform._extend(plan, Draws(key))
+    units: Units = "uint8" if dtype is torch.uint8 else "unit"
+    for view, branch in enumerate(plan.views or (plan,)):
+        leaf, opened, start, ops, _ = branch.tracks[0]
+        job = make_job(
+            Track(leaf, opened, start, ops + branch.ops, branch.size),
+            dtype,
+            units,
+            (slot.path, view),
+        )
+        slot.results.append(job)
+    if plan.views:
+        slot.viewed = True
+        share_decoding(slot.results)
+    return slot.results
 
 
 def _mind_unmarked_pixels(sample: Marked, resolver: Resolver) -> None:

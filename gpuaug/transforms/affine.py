@@ -25,7 +25,7 @@ class RandomHorizontalFlip(Transform):
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
         if draws.random() < self.p:
-            plan.warp(Warp((-1.0, 0.0, plan.size[1], 0.0, 1.0, 0.0), plan.size))
+            plan.warp(Warp((-1.0, 0.0, float(plan.size[1]), 0.0, 1.0, 0.0), plan.size))
 
 
 class RandomVerticalFlip(Transform):
@@ -36,7 +36,7 @@ class RandomVerticalFlip(Transform):
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
         if draws.random() < self.p:
-            plan.warp(Warp((1.0, 0.0, 0.0, 0.0, -1.0, plan.size[0]), plan.size))
+            plan.warp(Warp((1.0, 0.0, 0.0, 0.0, -1.0, float(plan.size[0])), plan.size))
 
 
 class Geometric(Transform):

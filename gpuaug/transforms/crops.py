@@ -86,10 +86,10 @@ class RandomResizedCrop(Transform):
         self._sampling = arguments.sampling(interpolation, antialias)
 
     def _extend(self, plan: Plan, draws: Draws) -> None:
-        height, width = plan.size
+        (height, width), (least, most), (narrowest, widest) = plan.size, self.scale, self._log_ratio
         for _ in range(10):
-            area = height * width * draws.uniform(*self.scale)
-            ratio = math.exp(draws.uniform(*self._log_ratio))
+            area = height * width * draws.uniform(least, most)
+            ratio = math.exp(draws.uniform(narrowest, widest))
             tall, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < wide <= width and 0 < tall <= height:
                 top, left = draws.below(height - tall + 1), draws.below(width - wide + 1)

@@ -20,7 +20,8 @@ Point = Sequence[float]
 def resize(plan: Plan, size: Size, sampling: Sampling) -> None:
     height, width = plan.size
     if size != plan.size:
-        plan.warp(Warp((width / size[1], 0.0, 0.0, 0.0, height / size[0], 0.0), size, *sampling))
+        backward = (width / size[1], 0.0, 0.0, 0.0, height / size[0], 0.0)
+        plan.warp(Warp(backward, size, sampling[0], sampling[1]))
 
 
 def pad(plan: Plan, sides: Sequence[int], fill: Fill, edge: Edge = "constant") -> None:
@@ -41,7 +42,7 @@ def warp(
     """Any map from the output to the present canvas."""
     if geometry.moves_whole_pixels(backward):
         sampling = ("exact", None)
-    plan.warp(Warp(backward, size, *sampling, fill, edge))
+    plan.warp(Warp(backward, size, sampling[0], sampling[1], fill, edge))
 
 
 def affine_backward(

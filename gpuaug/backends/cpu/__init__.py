@@ -17,7 +17,8 @@ from gpuaug.samples.jobs import Job
 
 class CpuBackend:
     name = "cpu"
-    waiting_threads = 0
+    # One more than the cores, so that a core has work while a thread waits for the GIL or a file.
+    waiting_threads = 1
 
     def __init__(self, device: torch.device, memory_format: torch.memory_format) -> None:
         self.device, self.memory_format = device, memory_format

@@ -8,14 +8,14 @@ import numpy as np
 
 from gpuaug._jit import helper
 from gpuaug.backends.cpu.intrinsics import pointer
-from gpuaug.backends.cpu.layout import BOUNDS, FILL, NEAREST, SAMPLING
+from gpuaug.backends.cpu.layout import BOUNDS, FILL, NEAREST, SAMPLING, Packed
 from gpuaug.plan.program import FAR, HORIZON, NEAREST_BIAS
 
 _F32 = np.float32(0)
 
 
 @helper
-def mapped(packed: np.ndarray, at: int, x: int, y: int) -> tuple[float, float]:
+def mapped(packed: Packed, at: int, x: int, y: int) -> tuple[float, float]:
     """Where the matrix at `at` takes a pixel's centre; far away, if past the horizon."""
     cx, cy = x + 0.5, y + 0.5
     w = packed[at + 6] * cx + packed[at + 7] * cy + packed[at + 8]
@@ -27,12 +27,12 @@ def mapped(packed: np.ndarray, at: int, x: int, y: int) -> tuple[float, float]:
 
 
 @helper
-def is_affine(packed: np.ndarray, at: int) -> bool:
+def is_affine(packed: Packed, at: int) -> bool:
     return packed[at + 6] == 0 and packed[at + 7] == 0 and packed[at + 8] == 1
 
 
 @helper
-def span(packed: np.ndarray, at: int, y: int, width: int, inset: float) -> tuple[int, int]:
+def span(packed: Packed, at: int, y: int, width: int, inset: float) -> tuple[int, int]:
     """The pixels of row y whose centres lie at least `inset` inside the border at `at`.
 
     Under perspective it gives the safe answer: none for a positive inset, and else all.
@@ -57,7 +57,7 @@ def span(packed: np.ndarray, at: int, y: int, width: int, inset: float) -> tuple
 
 @helper
 def shown_span(
-    packed: np.ndarray, at: int, count: int, channels: int, y: int, width: int
+    packed: Packed, at: int, count: int, channels: int, y: int, width: int
 ) -> tuple[int, int]:
     """The pixels of row y that none of the `count` borders from `at` covers wholly."""
     start, stop = 0, width
@@ -69,7 +69,7 @@ def shown_span(
 
 @helper
 def paint(
-    packed: np.ndarray, at: int, channels: int, y: int, width: int, row: int, plane_stride: int
+    packed: Packed, at: int, channels: int, y: int, width: int, row: int, plane_stride: int
 ) -> None:
     """Paint the border at `at` onto row y, whose float32 planes start at the address `row`."""
     start, stop = span(packed, at, y, width, -0.5)

@@ -48,28 +48,6 @@ def size_of(_: Any, like: Any) -> Any:
 
 
 @intrinsic
-def load_word(_: Any, address: Any) -> Any:
-    """Four bytes from any address, the first in the lowest bits."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.IntType(32).as_pointer()), align=1)
-
-    return types.int32(types.int64), emit
-
-
-@intrinsic
-def byte_of(_: Any, word: Any, position: Any) -> Any:
-    """One byte of a word, as float32. Numba's own arithmetic would widen it to 64 bits first."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        word, position = arguments
-        shifted = builder.lshr(word, builder.mul(position, word.type(8)))
-        return builder.sitofp(builder.and_(shifted, word.type(255)), ir.FloatType())
-
-    return types.float32(types.int32, types.int32), emit
-
-
-@intrinsic
 def saturated(_: Any, value: Any, like: Any) -> Any:
     """A float32 as the type of `like`: rounded and clamped for uint8, unchanged for float32."""
 

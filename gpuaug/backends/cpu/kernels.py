@@ -23,44 +23,48 @@ from gpuaug.backends.cpu.layout import (
     SOURCE,
     TAIL,
     TARGET,
+    Packed,
     Pixels,
     flipped,
     pixels_at,
 )
 from gpuaug.backends.cpu.resize import resize
-from gpuaug.backends.cpu.samplers import RUN, RUN_TABLES
+from gpuaug.backends.cpu.rgb import ENTRY_BYTES, LANES
 
 _U8, _F32 = np.uint8(0), np.float32(0)
 
 
 @kernel
-def resample_rgb(packed: np.ndarray, to_uint8: bool) -> None:
+def resample_rgb(description: np.ndarray, to_uint8: bool) -> None:
     """The usual case: uint8 RGB, copied or warped as `samplers.warp_rgb` can."""
+    packed = pointer(description.ctypes.data, 0.0)
     _resample(packed, _middle(packed, 1), _scratch(packed), to_uint8, _U8, None)
 
 
 @kernel
-def resample_any(packed: np.ndarray, to_uint8: bool, like: Any) -> None:
+def resample_any(description: np.ndarray, to_uint8: bool, like: Any) -> None:
     """For pixels of the type of `like`: uint8 or float32."""
+    packed = pointer(description.ctypes.data, 0.0)
     _resample(packed, _middle(packed, size_of(like)), _scratch(packed), to_uint8, like, True)
 
 
 @helper
-def _middle(packed: np.ndarray, item_size: int) -> np.ndarray:
+def _middle(packed: Packed, item_size: int) -> np.ndarray:
     values = packed[MIDDLE] * packed[MIDDLE + 1] * packed[SOURCE + 3] if packed[FILTER] else 0.0
     return np.empty(int(values) * item_size // 4 + 1, np.float32)
 
 
 @helper
-def _scratch(packed: np.ndarray) -> np.ndarray:
-    """Room for the sampler's tables, the gains, and a row of planes before and after the mix."""
+def _scratch(packed: Packed) -> np.ndarray:
+    """Room for the gains, a row of planes before and after the mix, and the RGB warp's table."""
     inputs, outputs, width = packed[SOURCE + 3], packed[TARGET + 3], packed[TARGET + 2]
-    return np.empty(int(RUN * RUN_TABLES + 2 * inputs + (inputs + outputs) * width), np.float32)
+    table = (width / LANES + 1) * ENTRY_BYTES / 4
+    return np.empty(int(2 * inputs + (inputs + outputs) * width + table), np.float32)
 
 
 @helper
 def _resample(
-    packed: np.ndarray,
+    packed: Packed,
     middle: np.ndarray,
     scratch: np.ndarray,
     to_uint8: bool,
@@ -73,12 +77,12 @@ def _resample(
     inputs, outputs, width = source.channels, target.channels, target.width
     mixed, border_count = packed[MIXED] != 0, int(packed[BORDER_COUNT])
     borders = TAIL + 2 * outputs + (outputs * inputs if mixed else 0)
-    tables = np.int64(scratch.ctypes.data)
-    gains = tables + 4 * RUN * RUN_TABLES
+    gains = np.int64(scratch.ctypes.data)
     unmixed = gains + 8 * inputs
     for channel in range(inputs):
         pointer(gains, _F32)[channel] = 1.0 if mixed else packed[TAIL + channel]
         pointer(gains, _F32)[inputs + channel] = 0.0 if mixed else packed[TAIL + outputs + channel]
+    table = unmixed + 4 * (inputs + outputs) * width
     in_place = target.pixel_stride == 4 and not to_uint8
     for y in range(target.height):
         out = target.address + y * target.row_stride
@@ -88,7 +92,12 @@ def _resample(
         sampled, sampled_stride = (unmixed, 4 * width) if mixed else (row, stride)
         start, stop = shown_span(packed, borders, border_count, outputs, y, width)
         if general is None:
-            _sample_rgb(source, packed, start, stop, y, sampled, sampled_stride, gains, tables)
+            if packed[SAMPLING] == layout.COPY:
+                samplers.copy_rgb(source, y, sampled, sampled_stride, gains)
+            else:
+                samplers.warp_rgb(
+                    source, packed, start, stop, y, sampled, sampled_stride, gains, table
+                )
         elif packed[SAMPLING] == layout.COPY:
             samplers.copy_any(source, y, sampled, sampled_stride, gains, like)
         else:
@@ -104,27 +113,8 @@ def _resample(
 
 
 @helper
-def _sample_rgb(
-    source: Pixels,
-    packed: np.ndarray,
-    start: int,
-    stop: int,
-    y: int,
-    row: int,
-    stride: int,
-    gains: int,
-    tables: int,
-) -> None:
-    if packed[SAMPLING] == layout.COPY:
-        samplers.copy_rgb(source, y, row, stride, gains)
-        return
-    for x in range(start, stop, RUN):
-        samplers.warp_rgb(source, packed, x, min(RUN, stop - x), y, row, stride, gains, tables)
-
-
-@helper
 def _mix(
-    packed: np.ndarray, inputs: int, outputs: int, width: int, unmixed: int, row: int, stride: int
+    packed: Packed, inputs: int, outputs: int, width: int, unmixed: int, row: int, stride: int
 ) -> None:
     for channel in range(outputs):
         plane = pointer(row + channel * stride, _F32)

@@ -20,6 +20,7 @@ from gpuaug.backends.cpu.layout import (
     SOURCE,
     TAIL,
     TARGET,
+    Packed,
     Pixels,
     flipped,
     pixels_at,
@@ -31,8 +32,9 @@ _ONE = 2.0**32
 
 
 @kernel
-def resample_labels(packed: np.ndarray, like: Any, out_like: Any) -> None:
+def resample_labels(description: np.ndarray, like: Any, out_like: Any) -> None:
     """Nearest sampling from labels of the type of `like` into planes of that of `out_like`."""
+    packed = pointer(description.ctypes.data, 0.0)
     source, target = flipped(pixels_at(packed, SOURCE), packed), pixels_at(packed, TARGET)
     width, border_count = target.width, int(packed[BORDER_COUNT])
     stepping = is_affine(packed, MATRIX) and packed[EDGE_MODE] == layout.EDGE
@@ -56,7 +58,7 @@ def resample_labels(packed: np.ndarray, like: Any, out_like: Any) -> None:
 def _step_labels(
     source: Pixels,
     plane: int,
-    packed: np.ndarray,
+    packed: Packed,
     start: int,
     stop: int,
     y: int,
@@ -87,7 +89,7 @@ def _step_labels(
 
 
 @helper
-def _lands_inside(source: Pixels, packed: np.ndarray, x: int, y: int) -> bool:
+def _lands_inside(source: Pixels, packed: Packed, x: int, y: int) -> bool:
     u, v = mapped(packed, MATRIX, x, y)
     return 0 <= u < source.width - 2 * NEAREST_BIAS and 0 <= v < source.height - 2 * NEAREST_BIAS
 
@@ -96,7 +98,7 @@ def _lands_inside(source: Pixels, packed: np.ndarray, x: int, y: int) -> bool:
 def _gather_labels(
     source: Pixels,
     plane: int,
-    packed: np.ndarray,
+    packed: Packed,
     start: int,
     stop: int,
     y: int,
@@ -113,7 +115,7 @@ def _gather_labels(
 
 
 @helper
-def _fill_labels(packed: np.ndarray, at: int, y: int, width: int, out: int, like: Any) -> None:
+def _fill_labels(packed: Packed, at: int, y: int, width: int, out: int, like: Any) -> None:
     start, stop = span(packed, at, y, width, -0.5)
     clear_start, clear_stop = span(packed, at, y, width, 0.5)
     if clear_start == clear_stop:

@@ -4,7 +4,7 @@ and gives every call the same type.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,10 @@ SOURCE, TARGET, REGION, MIDDLE, MATRIX = 0, 7, 14, 18, 20
 FILTER, SAMPLING, EDGE_MODE, CEILING, MIXED, BORDER_COUNT, TAIL = range(29, 36)
 # Within a border, after its matrix.
 BOUNDS, FILL = 9, 13
+
+
+Packed = Any
+"""Inside a kernel, the array is a bare pointer, which needs no counting of references."""
 
 
 class Pixels(NamedTuple):
@@ -64,7 +68,7 @@ def pack(pixels: np.ndarray, step: Resample, target: Pixels) -> np.ndarray:
 
 
 @helper
-def pixels_at(packed: np.ndarray, at: int) -> Pixels:
+def pixels_at(packed: Packed, at: int) -> Pixels:
     return Pixels(
         int(packed[at]), int(packed[at + 1]), int(packed[at + 2]), int(packed[at + 3]),
         int(packed[at + 4]), int(packed[at + 5]), int(packed[at + 6]),
@@ -72,7 +76,7 @@ def pixels_at(packed: np.ndarray, at: int) -> Pixels:
 
 
 @helper
-def flipped(source: Pixels, packed: np.ndarray) -> Pixels:
+def flipped(source: Pixels, packed: Packed) -> Pixels:
     """The whole cut, turned as its region says. For passes with no filter."""
     address, height, width, channels, row_stride, pixel_stride, channel_stride = source
     if packed[REGION + 2] < packed[REGION]:

@@ -10,6 +10,7 @@ import torch
 from gpuaug.backends.cpu.kernels import resample_any, resample_rgb
 from gpuaug.backends.cpu.labels import resample_labels
 from gpuaug.backends.cpu.layout import Pixels, pack
+from gpuaug.backends.cpu.rgb import LANES
 from gpuaug.backends.pixels import run_pixel_op
 from gpuaug.backends.sampling import displace
 from gpuaug.plan.ops import Displace
@@ -110,7 +111,13 @@ def _suits_rgb_kernel(pixels: np.ndarray, step: Resample) -> bool:
         and step.interpolation != "bicubic"
         and step.edge == "edge"
         and height > 1 < width
-        # It counts bytes in 32 bits, and walks rows forwards.
+        and step.size[1] >= LANES
+        # It counts bytes in 32 bits, and walks the image forwards.
         and height * max(3 * width, abs(pixels.strides[0])) < 2**31
-        and (step.filter is not None or step.region[0] < step.region[2])
+        and (step.filter is not None or _runs_forwards(pixels, step))
     )
+
+
+def _runs_forwards(pixels: np.ndarray, step: Resample) -> bool:
+    left, top, right, bottom = step.region
+    return left < right and top < bottom and pixels.strides[0] > 0

@@ -15,7 +15,7 @@ from gpuaug.backends.cpu.intrinsics import (
     store_quad,
     zero_quad,
 )
-from gpuaug.backends.cpu.layout import FILTER, MIDDLE, REGION, Pixels
+from gpuaug.backends.cpu.layout import FILTER, MIDDLE, REGION, Packed, Pixels
 from gpuaug.backends.taps import axis_taps
 
 _F32 = np.float32(0)
@@ -24,7 +24,7 @@ _BAND = 4
 
 
 @helper
-def resize(source: Pixels, packed: np.ndarray, middle: np.ndarray, like: Any) -> Pixels:
+def resize(source: Pixels, packed: Packed, middle: np.ndarray, like: Any) -> Pixels:
     """Resize interleaved `source` into the bytes of `middle`, in the type of `like`."""
     height, width, channels = int(packed[MIDDLE]), int(packed[MIDDLE + 1]), source.channels
     code, item = int(packed[FILTER]), size_of(like)
@@ -111,16 +111,26 @@ def _blend_columns(
     # Last lanes first and left to right, so that each overhang is overwritten by the right values.
     for lane in range(16 * ((channels - 1) // 4), -1, -16):
         for x in range(width):
-            at = source + starts[x] * pixel + lane
-            a, b, c, d = zero_quad(), zero_quad(), zero_quad(), zero_quad()
-            for k in range(x * taps, (x + 1) * taps):
-                a = add_weighted(a, at, weight[k])
-                b = add_weighted(b, at + down, weight[k])
-                c = add_weighted(c, at + 2 * down, weight[k])
-                d = add_weighted(d, at + 3 * down, weight[k])
-                at += pixel
+            at, first_tap, zero = source + starts[x] * pixel + lane, x * taps, zero_quad()
+            sums = _add_tap((zero, zero, zero, zero), at, down, weight[first_tap])
+            # Most filters have no more than four taps, which is too few to pay for a loop.
+            if taps > 1:
+                sums = _add_tap(sums, at + pixel, down, weight[first_tap + 1])
+            if taps > 2:
+                sums = _add_tap(sums, at + 2 * pixel, down, weight[first_tap + 2])
+            if taps > 3:
+                sums = _add_tap(sums, at + 3 * pixel, down, weight[first_tap + 3])
+            for k in range(4, taps):
+                sums = _add_tap(sums, at + k * pixel, down, weight[first_tap + k])
             at = target + x * pixel + lane
-            store_quad(at, a)
-            store_quad(at + below, b)
-            store_quad(at + 2 * below, c)
-            store_quad(at + 3 * below, d)
+            store_quad(at, sums[0])
+            store_quad(at + below, sums[1])
+            store_quad(at + 2 * below, sums[2])
+            store_quad(at + 3 * below, sums[3])
+
+
+@helper
+def _add_tap(sums: Any, at: int, down: int, weight: float) -> Any:
+    a, b = add_weighted(sums[0], at, weight), add_weighted(sums[1], at + down, weight)
+    c = add_weighted(sums[2], at + 2 * down, weight)
+    return a, b, c, add_weighted(sums[3], at + 3 * down, weight)

@@ -13,21 +13,20 @@ import numpy as np
 from gpuaug._jit import helper
 from gpuaug.backends.cpu import layout
 from gpuaug.backends.cpu.borders import mapped
-from gpuaug.backends.cpu.intrinsics import byte_of, load_word, pointer, size_of
-from gpuaug.backends.cpu.layout import CEILING, EDGE_MODE, MATRIX, SAMPLING, Pixels
+from gpuaug.backends.cpu.intrinsics import pointer, size_of
+from gpuaug.backends.cpu.layout import CEILING, EDGE_MODE, MATRIX, SAMPLING, Packed, Pixels
+from gpuaug.backends.cpu.rgb import ENTRY_BYTES, LANES, blend_eight, locate_eight
 from gpuaug.plan.program import FAR, NEAREST_BIAS
 
-_U8, _I32, _F32 = np.uint8(0), np.int32(0), np.float32(0)
-RUN = 256
-"""Pixels that the RGB sampler takes at a time, so that its tables stay in the first-level cache."""
-RUN_TABLES = 7
+_U8, _F32 = np.uint8(0), np.float32(0)
 
 
 @helper
 def copy_rgb(source: Pixels, y: int, row: int, plane_stride: int, gains: int) -> None:
     """For interleaved uint8 RGB, which may be flipped."""
     gain, width = pointer(gains, _F32), source.width
-    r, g, b = _planes(row, plane_stride)
+    r, g = pointer(row, _F32), pointer(row + plane_stride, _F32)
+    b = pointer(row + 2 * plane_stride, _F32)
     sr, sg, sb, r0, g0, b0 = gain[0], gain[1], gain[2], gain[3], gain[4], gain[5]
     pixels = pointer(source.address + y * source.row_stride, _U8)
     if source.pixel_stride > 0:
@@ -43,76 +42,36 @@ def copy_rgb(source: Pixels, y: int, row: int, plane_stride: int, gains: int) ->
 
 
 @helper
-def _planes(row: int, plane_stride: int) -> tuple[Any, Any, Any]:
-    second, third = row + plane_stride, row + 2 * plane_stride
-    return pointer(row, _F32), pointer(second, _F32), pointer(third, _F32)
-
-
-@helper
 def warp_rgb(
     source: Pixels,
-    packed: np.ndarray,
-    x: int,
-    count: int,
+    packed: Packed,
+    start: int,
+    stop: int,
     y: int,
     row: int,
     plane_stride: int,
     gains: int,
-    tables: int,
+    table: int,
 ) -> None:
-    """`count` <= RUN pixels of an affine warp of interleaved uint8 RGB, at least 2 by 2.
-
-    Only the fetching is scalar. The loops before and after it vectorise.
-    """
-    _locate(source, packed, x, count, y, tables)
-    words = pointer(tables, _I32)
-    upper, lower = source.address, source.address + source.row_stride
-    for i in range(count):
-        # The right-hand pixel is fetched a byte early, so that nothing past it is touched.
-        at = words[i]
-        words[3 * RUN + i], words[4 * RUN + i] = load_word(upper + at), load_word(upper + at + 2)
-        words[5 * RUN + i], words[6 * RUN + i] = load_word(lower + at), load_word(lower + at + 2)
-    shares, gain = pointer(tables, _F32), pointer(gains, _F32)
-    r, g, b = _planes(row + 4 * x, plane_stride)
-    sr, sg, sb, r0, g0, b0 = gain[0], gain[1], gain[2], gain[3], gain[4], gain[5]
-    for i in range(count):
-        across, down = shares[RUN + i], shares[2 * RUN + i]
-        corners = words[3 * RUN + i], words[4 * RUN + i], words[5 * RUN + i], words[6 * RUN + i]
-        r[i] = _blended(corners, 0, across, down) * sr + r0
-        g[i] = _blended(corners, 1, across, down) * sg + g0
-        b[i] = _blended(corners, 2, across, down) * sb + b0
-
-
-@helper
-def _locate(source: Pixels, packed: np.ndarray, x: int, count: int, y: int, tables: int) -> None:
-    """Fill the tables of each pixel's byte offset, and its shares across and down."""
-    offsets, shares = pointer(tables, _I32), pointer(tables, _F32)
+    """At least the pixels from `start` to `stop` of an affine warp of interleaved uint8 RGB."""
     nearest = packed[SAMPLING] == layout.NEAREST
     shift = NEAREST_BIAS if nearest else -0.5
-    u, v = mapped(packed, MATRIX, x, y)
-    u0, du = np.float32(u + shift), np.float32(packed[MATRIX])
-    v0, dv = np.float32(v + shift), np.float32(packed[MATRIX + 3])
-    last_u, last_v = np.float32(source.width - 1), np.float32(source.height - 1)
-    one, stride = np.float32(1), np.int32(source.row_stride)
-    for i in range(count):
-        step = np.float32(np.int32(i))
-        at_u, at_v = u0 + du * step, v0 + dv * step
-        at_u, at_v = at_u if at_u > _F32 else _F32, at_v if at_v > _F32 else _F32
-        at_u, at_v = at_u if at_u < last_u else last_u, at_v if at_v < last_v else last_v
-        whole_u, whole_v = np.floor(at_u), np.floor(at_v)
-        left = whole_u if whole_u < last_u else last_u - one
-        top = whole_v if whole_v < last_v else last_v - one
-        offsets[i] = np.int32(top) * stride + np.int32(left) * np.int32(3)
-        shares[RUN + i] = (whole_u if nearest else at_u) - left
-        shares[2 * RUN + i] = (whole_v if nearest else at_v) - top
-
-
-@helper
-def _blended(corners: Any, channel: int, across: float, down: float) -> float:
-    a, b = byte_of(corners[0], channel), byte_of(corners[1], channel + 1)
-    c, d = byte_of(corners[2], channel), byte_of(corners[3], channel + 1)
-    upper, lower = a + (b - a) * across, c + (d - c) * across
-    return upper + (lower - upper) * down
+    du, dv = packed[MATRIX], packed[MATRIX + 3]
+    u = 0.5 * du + packed[MATRIX + 1] * (y + 0.5) + packed[MATRIX + 2] + shift
+    v = 0.5 * dv + packed[MATRIX + 4] * (y + 0.5) + packed[MATRIX + 5] + shift
+    pixels = source.address, source.row_stride, source.width, source.height
+    gain, step = pointer(gains, _F32), (np.float32(du), np.float32(dv))
+    colour = gain[0], gain[1], gain[2], gain[3], gain[4], gain[5]
+    blocks, last = (stop - start + LANES - 1) // LANES, max(stop - LANES, 0)
+    # Two loops, since as one its chain of dependent steps is too long for the processor to overlap.
+    for block in range(blocks):
+        x = min(start + block * LANES, last)  # The last block overlaps the one before it.
+        first = np.float32(u + du * x), np.float32(v + dv * x)
+        locate_eight(pixels, first, step, nearest, table + block * ENTRY_BYTES)
+    for block in range(blocks):
+        at = row + 4 * min(start + block * LANES, last)
+        planes = at, at + plane_stride, at + 2 * plane_stride
+        blend_eight(pixels, table + block * ENTRY_BYTES, colour, planes)
 
 
 @helper
@@ -129,7 +88,7 @@ def copy_any(source: Pixels, y: int, row: int, plane_stride: int, gains: int, li
 @helper
 def warp_any(
     source: Pixels,
-    packed: np.ndarray,
+    packed: Packed,
     start: int,
     stop: int,
     y: int,
