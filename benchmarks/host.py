@@ -5,7 +5,7 @@
 In CPU time on one thread, it measures `__getitem__` with marking, then drawing and
 fusing, then collating, against decoding the same files whole with gpuaug's decoder. Reading the
 header counts as decoding. The target is for drawing, fusing and collating.
- The loader's queues and threads are not in it; the cached rows of
+The loader's queues and threads are not in it; the cached rows of
 `python -m benchmarks` include them. Starts are timed in fresh processes, from building the loader
 to its first batch, with the compiled kernels on disk.
 """

@@ -122,16 +122,41 @@ def abandoned(samples: Samples, scale: float) -> Iterable[Figure]:
         yield from level(f"{10 * tenth:,} abandoned passes, {workers} workers", marks)
 
 
+def _list_file(folder: str, count: int) -> Path:
+    """Its files are tiny, since only the list matters."""
+    names = [f"a_name_as_long_as_those_of_imagenet_{number:04}.png" for number in range(1000)]
+    for name in names:
+        PIL.Image.new("RGB", (4, 4)).save(Path(folder, name))
+    with (path := Path(folder, f"{count}.txt")).open("w") as file:
+        file.writelines(f"{names[row % 1000]} {row % 997}\n" for row in range(count))
+    return path
+
+
+def list_speed(samples: Samples, scale: float) -> Iterable[Figure]:
+    """The same number of shuffled samples from a list and from one ten times as long."""
+    short = max(2_000, round(100_000 * scale))
+    with tempfile.TemporaryDirectory() as folder:
+        files = [_list_file(folder, count) for count in (short, 10 * short)]
+        before = holdings()[0]
+        long = ImageList(files[1])
+        yield Figure(f"{10 * short:,} listed files: MB for the list", holdings()[0] - before, 150)
+        loaders = [
+            gpuaug.DataLoader(each, 50, shuffle=True) for each in (ImageList(files[0]), long)
+        ]
+        ratios = []
+        for _ in range(5):
+            times = [sum(waits(itertools.islice(each, short // 500))[1:]) for each in loaders]
+            ratios.append(times[1] / times[0])
+    name = f"{10 * short:,} listed files: time a sample over that of {short:,}"
+    yield Figure(name, statistics.median(ratios), 1.15)
+
+
 def listed(samples: Samples, scale: float) -> Iterable[Figure]:
-    """A whole shuffled pass over a long list. Its files are tiny, since only the list matters."""
+    """A whole shuffled pass over a long list."""
     count = max(20_000, round(1_000_000 * scale))
     with tempfile.TemporaryDirectory() as folder:
-        names = [f"a_name_as_long_as_those_of_imagenet_{number:04}.png" for number in range(1000)]
-        for name in names:
-            PIL.Image.new("RGB", (4, 4)).save(Path(folder, name))
-        with Path(folder, "list.txt").open("w") as file:
-            file.writelines(f"{names[row % 1000]} {row % 997}\n" for row in range(count))
-        loader = gpuaug.DataLoader(ImageList(file.name), 250, shuffle=True, num_workers=4)
+        dataset = ImageList(_list_file(folder, count))
+        loader = gpuaug.DataLoader(dataset, 250, shuffle=True, num_workers=4)
         every = len(loader) // 10
         private = [
             max(psutil.Process(child.pid).memory_full_info().uss for child in workers) / 1e6
@@ -171,7 +196,7 @@ def overhead(samples: Samples, scale: float) -> Iterable[Figure]:
 
 CASES = {
     case.__name__: case
-    for case in (starts, waiting, long_run, abandoned, listed, bookkeeping, overhead)
+    for case in (starts, waiting, long_run, abandoned, list_speed, listed, bookkeeping, overhead)
 }
 
 

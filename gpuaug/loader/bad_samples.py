@@ -67,11 +67,14 @@ class Triage:
         assert fetched is not None
         if fetched.error is not None:
             raise fetched.error
+        if fetched.is_collated:
+            self.note_success()
+            return []
         rows: list[Row | None] = list(map(Row, fetched.indices, fetched.samples))
         for row in sorted(fetched.failures):
             self._excuse(fetched.failures[row], fetched.indices[row])
             rows[row] = None
-        if fetched.is_collated or any(rows):
+        if any(rows):
             self.note_success()
         elif self._in_a_row >= _MOST_IN_A_ROW:
             raise self._hopeless(f"{self._in_a_row} samples in a row have failed")

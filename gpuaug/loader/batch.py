@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpuaug.loader.fetching import Fetched, Task
 from gpuaug.loader.order import Drawn
+from gpuaug.samples.marking import Marked
 from gpuaug.storage.store import Request, Store, name_of
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ Bell = SimpleQueue[None]
 """Rung by any thread that has moved a batch on, to wake the iterating thread."""
 
 
+def requests_for(sample: Marked, store: Store) -> dict[Hashable, Request]:
+    return {key: store.request(*file) for key, file in sample.files().items()}
+
+
 class Batch:
     """A feed sets `fetched`, and the crew `is_done`. The iterating thread decides the rest."""
 
@@ -25,7 +30,7 @@ class Batch:
     fetched: Fetched | None = None
     worker: int | None = None
     is_requested = is_started = is_done = False
-    finish_seconds = 0.0
+    finish_seconds = collate_seconds = 0.0
 
     def __init__(self, drawn: Drawn, task: Task, bell: Bell) -> None:
         self.drawn, self.task, self.bell = drawn, task, bell
@@ -40,16 +45,16 @@ class Batch:
         self.bell.put(None)
 
     def request_files(self, store: Store) -> int:
-        """Announce the samples' files to storage, and return how many there are."""
+        """Announce the samples' files to slow storage, and return how many were announced."""
         assert self.fetched is not None
-        request, samples = store.request, self.fetched.samples
-        self.requests = [
-            {key: request(*file) for key, file in sample.files().items()} if sample else {}
-            for sample in samples
-        ]
+        samples = self.fetched.samples
         self.rows = [row for row, sample in enumerate(samples) if sample]
-        self.is_requested = True
-        return sum(map(len, self.requests))  # type: ignore[arg-type]
+        self.requests, self.is_requested = [None] * len(samples), True
+        if not store.reads_ahead:
+            return 0
+        for row in self.rows:
+            self.requests[row] = requests_for(samples[row], store)
+        return sum(map(len, filter(None, self.requests)))
 
     def files_of(self, row: int) -> list[str]:
         """The names of a fetched sample's files."""

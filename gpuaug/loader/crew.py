@@ -14,13 +14,14 @@ import torch
 
 from gpuaug._machine import keep_torch_on_this_thread
 from gpuaug.backends.base import Backend
-from gpuaug.loader.batch import Batch
+from gpuaug.loader.batch import Batch, requests_for
 from gpuaug.loader.failures import failure_of
 from gpuaug.loader.fetching import NO_ROW, Fetched
-from gpuaug.loader.threads import is_compiling, join_all, start_thread
+from gpuaug.loader.threads import Hold, is_compiling, join_all, start_thread
+from gpuaug.samples.collate import collate
 from gpuaug.samples.planning import plan_sample
 from gpuaug.samples.recording import Recorder
-from gpuaug.storage.store import Request
+from gpuaug.storage.store import Request, Store
 
 # Long enough for a kernel to compile, which is the longest that a thread holds a lock.
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -41,12 +42,23 @@ class Hand:
 
 
 class Crew:
-    """Takes samples first in, first out, so that the earliest batch is always done first."""
+    """Takes samples first in, first out, so that the earliest batch is always done first.
+
+    With `collates_to` it also collates, which the user then need not wait for.
+    """
 
     def __init__(
-        self, backend: Backend, threads: int, transform: Recorder | None, dtype: torch.dtype
+        self,
+        backend: Backend,
+        store: Store,
+        threads: int,
+        transform: Recorder | None,
+        dtype: torch.dtype,
+        collates_to: torch.memory_format | None,
     ) -> None:
-        self._backend, self._transform, self._dtype = backend, transform, dtype
+        self._backend, self._store, self._collates_to = backend, store, collates_to
+        self._transform, self._dtype = transform, dtype
+        self.hold = Hold()
         self._queue: SimpleQueue[tuple[Batch, int] | None] = SimpleQueue()
         self._is_closed = False
         self.hands: list[Hand] = []
@@ -69,6 +81,7 @@ class Crew:
         keep_torch_on_this_thread()
         get, busy = self._queue.get, hand.busy
         while (item := get()) is not None and not self._is_closed:
+            self.hold.sit_out()
             with busy:
                 hand.item = item
                 self._take(hand, *item)
@@ -94,13 +107,14 @@ class Crew:
     def _render(self, hand: Hand, batch: Batch, fetched: Fetched, row: int) -> None:
         began, opened, work = perf_counter(), {}, batch.work
         assert work is not None
-        for key, request in (batch.requests[row] or {}).items():
+        sample = fetched.samples[row]
+        for key, request in (batch.requests[row] or requests_for(sample, self._store)).items():
             hand.reading = request
             opened[key] = request.open()
         hand.reading = batch.requests[row] = None
         read = perf_counter()
-        sample, key = fetched.samples[row], fetched.keys[row]
-        decoding = work.add(row, plan_sample(sample, opened, self._transform, key, self._dtype))
+        jobs = plan_sample(sample, opened, self._transform, fetched.keys[row], self._dtype)
+        decoding = work.add(row, jobs)
         batch.seconds[row] = read - began, decoding, perf_counter() - read - decoding
 
     def _finish(self, batch: Batch, fetched: Fetched) -> None:
@@ -112,8 +126,23 @@ class Crew:
         except BaseException as error:
             fetched.error = error
         batch.finish_seconds = perf_counter() - began
+        if not (
+            self._collates_to is None or fetched.failures or fetched.error or batch.task.is_spare
+        ):
+            self._collate(batch, fetched, self._collates_to)
         batch.is_done = True
         batch.bell.put(None)
+
+    def _collate(self, batch: Batch, fetched: Fetched, memory_format: torch.memory_format) -> None:
+        began = perf_counter()
+        # Whatever fails here fails again on the iterating thread, which reports it.
+        with contextlib.suppress(Exception):
+            fetched.collated = collate(fetched.samples, fetched.indices, memory_format)
+            fetched.is_collated, batch.work = True, None
+            for sample in fetched.samples:
+                for slot in sample.slots:
+                    slot.results = []
+        batch.collate_seconds = perf_counter() - began
 
     def is_compiling(self) -> bool:
         return any(is_compiling(hand.thread.ident) for hand in self.hands)

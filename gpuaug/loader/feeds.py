@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.fetching import NO_ROW, Fetched, Fetcher, Recipe
-from gpuaug.loader.threads import join_all, stack_of, start_thread
+from gpuaug.loader.threads import Hold, join_all, stack_of, start_thread
 
 
 class Whereabouts(NamedTuple):
@@ -21,6 +21,7 @@ class Whereabouts(NamedTuple):
 
 
 class Feed(Protocol):
+    hold: Hold
     depth: int
     """How many batches it should have in hand to stay busy."""
 
@@ -45,7 +46,7 @@ class LocalFeed:
     depth = 0
 
     def __init__(self, recipe: Recipe, in_background: bool) -> None:
-        self._at = [NO_ROW]
+        self._at, self.hold = [NO_ROW], Hold()
         self._fetcher = Fetcher(recipe, self._at)
         self._busy: tuple[Batch, int] | None = None
         self._inbox: SimpleQueue[Batch | None] = SimpleQueue()
@@ -69,6 +70,7 @@ class LocalFeed:
 
     def _serve(self) -> None:
         while (batch := self._inbox.get()) is not None and not self._is_closed:
+            self.hold.sit_out()
             try:
                 self._fetch(batch)
             except BaseException as error:  # Such as SystemExit, which must not end in silence.

@@ -147,11 +147,11 @@ class Pass(_BaseDataLoaderIter):
                 result = self._loader.batch_transform(result)
             if self._pins:  # Last, since a pinned copy has none of the tags that mixers read.
                 result = pinning.pinned(result)
-        collating = perf_counter() - began
-        # Last, so that the threads that this wakes do not contend with the steps above.
-        pipeline.fill()
-        self._mark_taken()
+        collating = perf_counter() - began + batch.collate_seconds
         step = None if self._left_at is None else asked_at - self._left_at
+        # Last, so that the threads that this wakes do not contend with the steps above.
+        pipeline.refill(step or 0.0)
+        self._mark_taken()
         samples = len(rows) or len(fetched.indices)
         self._session.recorder.add(batch, samples, perf_counter() - asked_at, step, collating)
         self._left_at = perf_counter()

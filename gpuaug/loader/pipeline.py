@@ -10,12 +10,15 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import default_collate
+
 from gpuaug._errors import StallError
 from gpuaug.loader.batch import Batch, Bell
 from gpuaug.loader.crew import Crew
 from gpuaug.loader.feeds import Feed
 from gpuaug.loader.fetching import Fetched, Task
 from gpuaug.loader.order import Drawn, Order
+from gpuaug.loader.threads import Hold
 from gpuaug.loader.watchdog import Watchdog, what_is_stuck
 from gpuaug.transforms.containers import as_transform
 
@@ -60,6 +63,14 @@ class Pipeline:
         while not self._is_exhausted and len(self._pending) < max(at_least, self._wanted()):
             self._draw()
             self._advance()
+
+    def refill(self, step: float) -> None:
+        """`fill`, just before a batch is handed to a user whose last step took `step` seconds."""
+        is_ahead = all(batch.is_done for batch in self._pending if batch.is_started)
+        if self._crew and is_ahead and step > 4 * Hold.SECONDS:
+            self._crew.hold.begin()
+            self._feed.hold.begin()
+        self.fill()
 
     def _wanted(self) -> int:
         ahead = self._render_depth
@@ -122,7 +133,16 @@ class Pipeline:
         began, loader = perf_counter(), self._loader
         backend = self._session.open(loader)
         transform = None if loader.transform is None else as_transform(loader.transform)
-        self._crew = Crew(backend, self._session.threads, transform, loader.dtype)
+        # On a device, collating belongs on the stream that is current when the batch is asked for.
+        collates = (
+            backend.device.type == "cpu"
+            and loader.collate_fn is default_collate
+            and loader._auto_collation
+        )
+        session, collates_to = self._session, loader.memory_format if collates else None
+        self._crew = Crew(
+            backend, session.store, session.threads, transform, loader.dtype, collates_to
+        )
         self._deadline += perf_counter() - began  # Loading a backend is no stall.
         return self._crew
 
@@ -159,6 +179,9 @@ class Pipeline:
 
     def _wait(self, batch: Batch) -> None:
         self._awaited = batch
+        if self._crew:
+            self._crew.hold.end()
+            self._feed.hold.end()
         if batch.fetched is None:
             self._feed.check()
         left = self._deadline - perf_counter()

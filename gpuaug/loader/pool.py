@@ -25,7 +25,7 @@ from gpuaug.loader.batch import Batch
 from gpuaug.loader.crew import crews_paused
 from gpuaug.loader.feeds import Whereabouts
 from gpuaug.loader.fetching import NO_ROW
-from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, join_all, start_thread
+from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, Hold, join_all, start_thread
 from gpuaug.loader.transport import SHARED_MEMORY_REMEDY
 from gpuaug.loader.worker import NO_TICKET, ROW, STACK_SIGNAL, STOP, TICKET, Errand, Setup
 
@@ -53,6 +53,7 @@ class Pool:
         self.tickets = itertools.count()
         self._workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
+        self.hold = Hold()
         self._outbox: SimpleQueue[tuple[int, Any] | None] = SimpleQueue()
         self._lost: int | Exception | None = None
         self._board = torch.tensor([[NO_ROW, NO_TICKET, 0]] * setup.workers, device="cpu")
@@ -85,6 +86,7 @@ class Pool:
 
     def _send(self) -> None:
         for worker, message in iter(self._outbox.get, None):
+            self.hold.sit_out()
             with contextlib.suppress(OSError):  # The other thread reports a worker that has gone.
                 self._workers[worker].line.send_bytes(message)
 
@@ -204,7 +206,7 @@ class PoolFeed:
         self._pool, self._is_kept, self._in_order = pool, is_kept, in_order
         self._stream, self._pipe_seed = next(pool.tickets), pipe_seed
         self._workers = list(range(pool.setup.workers))
-        self._last = -1
+        self._last, self.hold = -1, pool.hold
         self.depth = depth * len(self._workers)
 
     def submit(self, batch: Batch) -> None:

@@ -43,3 +43,25 @@ def is_compiling(thread: int | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+class Hold:
+    """Keeps background threads back for the moment in which a batch is handed to the user.
+
+    One that woke then would take the GIL, or the core, and the user would wait to get it back.
+    """
+
+    SECONDS = 0.002
+
+    def __init__(self) -> None:
+        self.until = 0.0
+
+    def begin(self) -> None:
+        self.until = time.perf_counter() + self.SECONDS
+
+    def end(self) -> None:
+        self.until = 0.0
+
+    def sit_out(self) -> None:
+        if self.until and (early := self.until - time.perf_counter()) > 0:
+            time.sleep(early)

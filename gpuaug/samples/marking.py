@@ -69,6 +69,11 @@ def mark(
     """
     for key, make in marks.items() if marks else ():
         sample = _with_mark(sample, key if isinstance(key, tuple) else (key,), make, key)
+    if type(sample) is tuple and len(sample) == 2 and type(sample[1]) in SCALARS:
+        image = sample[0]  # The commonest sample takes a short cut, since users wait for this.
+        if type(image) is Image and image._family is None:
+            slot = Slot(image, (0,), 0)
+            return Marked((slot, sample[1]), [slot])
     marker = _Marker(implicit, keep_groups=recording)
     marked = marker.visit(sample, (), 0)
     if len(marker.slots) > 1 and not recording:

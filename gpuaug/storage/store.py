@@ -155,6 +155,11 @@ class Store:
         return Request(self, source, reading, None)
 
     @property
+    def reads_ahead(self) -> bool:
+        """Whether a request gains anything by being made before its file is needed."""
+        return self._latency.is_slow
+
+    @property
     def wanted_ahead(self) -> int:
         """How many files to keep requested to hide the present latency: 0 where it is low."""
         latency = self._latency

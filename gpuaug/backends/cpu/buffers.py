@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 _WORTH_REUSING = 1 << 20
+_WORTH_MAPPING = 8 << 20
 _ALIGNMENT = 64
 
 
@@ -40,7 +42,17 @@ class BufferPool:
                 if len(block) == size:
                     return block
                 self._free.appendleft(block)
+        return _fresh_block(size)
+
+
+def _fresh_block(size: int) -> np.ndarray:
+    if size < _WORTH_MAPPING or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(size, np.uint8)
+    # malloc would keep a freed block for the thread that made it, and each pass has new threads.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # A kernel with no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def _give_back(pool: weakref.ref[deque[np.ndarray]], block: np.ndarray) -> None:
