@@ -51,7 +51,6 @@ class Crew:
         self,
         backend: Backend,
         store: Store,
-        threads: int,
         transform: Recorder | None,
         dtype: torch.dtype,
         collates_to: torch.memory_format | None,
@@ -62,11 +61,14 @@ class Crew:
         self._queue: SimpleQueue[tuple[Batch, int] | None] = SimpleQueue()
         self._is_closed = False
         self.hands: list[Hand] = []
+        _crews.add(self)
+
+    def hire(self, threads: int) -> None:
+        """Apart from construction, so that an interrupt here leaves a crew that can be stopped."""
         for _ in range(threads):
             hand = Hand()
             hand.thread = start_thread("render", self._serve, hand)
             self.hands.append(hand)
-        _crews.add(self)
 
     def start(self, batch: Batch) -> None:
         batch.is_started = True
@@ -86,6 +88,7 @@ class Crew:
                 hand.item = item
                 self._take(hand, *item)
                 hand.item = None
+        self._queue.put(None)  # For the next thread.
 
     def _take(self, hand: Hand, batch: Batch, row: int) -> None:
         fetched = batch.fetched
@@ -150,8 +153,7 @@ class Crew:
     def stop(self) -> None:
         self._is_closed = True
         _crews.discard(self)
-        for _ in self.hands:
-            self._queue.put(None)
+        self._queue.put(None)
 
     def join(self, patience: float) -> None:
         join_all([hand.thread for hand in self.hands], patience)

@@ -65,7 +65,11 @@ class Pass(_BaseDataLoaderIter):
             self._triage.note_success()
         unseen = position.batches if self._is_iterable else 0
         self._pipeline = Pipeline(loader, self._order, feed, unseen)
-        self._pipeline.fill()
+        try:
+            self._pipeline.fill()
+        except BaseException:
+            self.close(patience=BRIEF_SECONDS)
+            raise
 
     def _open_feed(self) -> Feed:
         loader, position = self._loader, self._position

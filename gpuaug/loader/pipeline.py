@@ -140,9 +140,8 @@ class Pipeline:
             and loader._auto_collation
         )
         session, collates_to = self._session, loader.memory_format if collates else None
-        self._crew = Crew(
-            backend, session.store, session.threads, transform, loader.dtype, collates_to
-        )
+        self._crew = Crew(backend, session.store, transform, loader.dtype, collates_to)
+        self._crew.hire(session.threads)
         self._deadline += perf_counter() - began  # Loading a backend is no stall.
         return self._crew
 

@@ -62,7 +62,8 @@ def test_host(tmp_path):
     cost = run(host, tmp_path, *TINY, "--workload", "photos", "--no-start")["costs"]["photos"]
     seconds = cost["seconds_per_sample"]
     decode = seconds.pop("decode")
-    assert cost["share"] == pytest.approx(sum(seconds.values()) / decode)
+    assert cost["share_with_marking"] == pytest.approx(sum(seconds.values()) / decode)
+    assert cost["share"] == pytest.approx(cost["share_with_marking"] - seconds["mark"] / decode)
     assert cost["met"] == (cost["share"] <= 0.05)
 
 
