@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _USUAL_PREFETCH = 2
 _CHECK_SECONDS = 1.0
+_QUICK_FETCH_SECONDS, _EXTRA_QUICK_FETCHES = 0.0005, 5
 
 
 class Pipeline:
@@ -70,6 +71,11 @@ class Pipeline:
         if self._crew and is_ahead and step > 4 * Hold.SECONDS:
             self._crew.hold.begin()
             self._feed.hold.begin()
+            last = self._pending[-1].fetched if self._pending else None
+            is_quick = last is not None and last.seconds < _QUICK_FETCH_SECONDS
+            if is_quick and not self._loader.num_workers and len(self._pending) < self._wanted():
+                # A step leaves the CPU caches cold, so several cost little more than one.
+                self.fill(at_least=self._wanted() + _EXTRA_QUICK_FETCHES)
         self.fill()
 
     def _wanted(self) -> int:
