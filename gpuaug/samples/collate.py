@@ -73,8 +73,8 @@ class _Collation:
         if Slot in (kinds := list(map(type, values))):
             raise self._unlike(kinds.index(Slot), path)
         if kinds.count(tuple) == len(values) and len(set(map(len, values))) == 1:
-            columns = enumerate(zip(*values, strict=True))
-            return [self.column(column, (*path, position)) for position, column in columns]
+            numbered = enumerate(zip(*values, strict=True))
+            return [self.column(column, (*path, position)) for position, column in numbered]
         if type(first) is dict:
             values = _with_empty_targets(values)
         parts = [nest.entries(value) for value in values]

@@ -64,8 +64,9 @@ def blend_eight(_: Any, source: Any, entry: Any, gains: Any, planes: Any) -> Any
         upper = vectors.fetch(address, offsets)
         lower = vectors.fetch(builder.add(address, builder.sub(stride, _I64(2))), offsets)
         for channel in range(3):
-            above = vectors.blend(*(vectors.byte(upper, channel + at) for at in (0, 3)), across)
-            below = vectors.blend(*(vectors.byte(lower, channel + at) for at in (2, 5)), across)
+            a, b = vectors.byte(upper, channel), vectors.byte(upper, channel + 3)
+            c, d = vectors.byte(lower, channel + 2), vectors.byte(lower, channel + 5)
+            above, below = vectors.blend(a, b, across), vectors.blend(c, d, across)
             scale, offset = vectors.spread(gains[channel]), vectors.spread(gains[3 + channel])
             value = vectors.times_plus(vectors.blend(above, below, down), scale, offset)
             builder.store(value, vectors.item(planes[channel], 0, _FLOATS), align=4)
