@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 
 # No flag here assumes finite values, since float images may hold NaN and infinity.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
+# An address alone does not keep its code alive.
+_called_from_c: list[Any] = []
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -22,3 +25,21 @@ def kernel(function: Callable[..., Any]) -> Any:
 def helper(function: Callable[..., Any]) -> Any:
     """Compile `function` as a part of the kernels that call it."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A `helper` that an inner loop cannot afford to call."""
+    options = {**_OPTIONS, "forceinline": True}
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+
+
+@cache
+def address_for_c(function: Callable[..., int]) -> int:
+    """Compile `function` now, for C to call with 64-bit integers and pointers."""
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    try:
+        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # As in `kernel`.
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
+    _called_from_c.append(compiled)
+    return int(compiled.address)

@@ -23,6 +23,8 @@ _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _LOSSLESS_FRAME = 0xC3
 _WITHOUT_LENGTH = frozenset([0x00, 0x01, 0xFF, *range(0xD0, 0xDA)])
+# Under this size, building the tables of our Huffman decoder takes longer than they save.
+_SMALLEST_HOOKED_BYTES = 5000
 _segment = struct.Struct(">BBH").unpack_from
 _frame = struct.Struct(">BHHB").unpack_from
 
@@ -108,21 +110,40 @@ def _decode_with_pillow(data: bytes, header: Header, window: Window, step: int) 
 @cache
 def _decoder() -> Decoder:
     """libjpeg-turbo itself where it can be reached and agrees with Pillow, else Pillow."""
-    from PIL import Image
-
     from gpuaug.storage.codecs import libjpeg
+
+    for api in libjpeg.candidate_apis():
+        plain = partial(libjpeg.decode, api)
+        if _agrees_with_pillow(plain):
+            hook = libjpeg.huffman_hook(api)
+            if hook is not None and _agrees_with_pillow(hooked := partial(plain, hook=hook)):
+                return partial(_decode_hooked_or_plain, hooked, plain)
+            return plain
+    return _decode_with_pillow
+
+
+def _decode_hooked_or_plain(
+    hooked: Decoder, plain: Decoder, data: bytes, header: Header, window: Window, step: int
+) -> Raster:
+    if len(data) >= _SMALLEST_HOOKED_BYTES:
+        try:
+            return hooked(data, header, window, step)
+        except BadSample:
+            pass  # The library alone tells damage from a harmless oddity, and says what it is.
+    return plain(data, header, window, step)
+
+
+def _agrees_with_pillow(decoder: Decoder) -> bool:
+    from PIL import Image
 
     file = io.BytesIO()
     Image.frombytes("RGB", (64, 48), bytes(range(256)) * 36).save(file, "JPEG")
     data, window = file.getvalue(), (21, 9, 30, 20)
     header = read_header(data)
     expected = _decode_with_pillow(data, header, window, 2).samples[9:20, 21:30]
-    for api in libjpeg.candidate_apis():
-        try:
-            found = libjpeg.decode(api, data, header, window, 2)
-        except BadSample:
-            continue
-        left = found.left // 2
-        if np.array_equal(found.samples[:, 21 - left : 30 - left], expected):
-            return partial(libjpeg.decode, api)
-    return _decode_with_pillow
+    try:
+        found = decoder(data, header, window, 2)
+    except BadSample:
+        return False
+    left = found.left // 2
+    return np.array_equal(found.samples[:, 21 - left : 30 - left], expected)

@@ -64,7 +64,8 @@ _OUTPUT_WIDTH, _OUTPUT_CHANNELS = 136, 148
 _ERRORS = 1024
 _ERROR_EXIT, _EMIT_MESSAGE, _FORMAT_MESSAGE, _MESSAGE_CODE = (_ERRORS + n for n in (0, 8, 24, 40))
 _MESSAGE_TABLE, _LAST_MESSAGE = _ERRORS + 136, _ERRORS + 144
-_API, _CROP_LEFT, _CROP_WIDTH, _ROW_POINTERS, _JUMP_BUFFER = 1280, 1288, 1296, 1304, 1536
+_API, _HOOK, _CROP_LEFT, _CROP_WIDTH, _ROW_POINTERS = range(1280, 1320, 8)
+_JUMP_BUFFER = 1536
 _BLOCK_BYTES = 2560
 
 _ROWS_PER_READ = 4
@@ -74,6 +75,7 @@ _MESSAGE_BYTES = 200
 _MARGIN, _PROGRESSIVE_MARGIN = 4, 72
 _WIDEST_BLOCK = 32
 _DONE, _FAILED, _UNEXPECTED_SIZE = range(3)
+_NO_HOOK = np.zeros(1, np.int64)
 
 
 def candidate_apis() -> list[np.ndarray]:
@@ -98,14 +100,31 @@ def _harmless_codes(std_error: int) -> list[int]:
     ]
 
 
-def decode(api: np.ndarray, data: bytes, header: Header, window: Window, step: int) -> Raster:
+def huffman_hook(api: np.ndarray) -> np.ndarray | None:
+    """What has the library call our Huffman decoder, if this release's insides are known."""
+    from PIL import features
+
+    from gpuaug.storage.codecs.huffman import hook
+
+    release = features.version("libjpeg_turbo") or ""
+    return hook.build(int(api[_VERSION])) if release.startswith(hook.KNOWN_RELEASES) else None
+
+
+def decode(
+    api: np.ndarray,
+    data: bytes,
+    header: Header,
+    window: Window,
+    step: int,
+    hook: np.ndarray = _NO_HOOK,
+) -> Raster:
     """Decode at 1/`step` scale the rows of `window` and at least its columns, in reduced pixels."""
     left, top, right, bottom = window
     height, channels = bottom - top, header.channels
     widest = min(right - left + 2 * _PROGRESSIVE_MARGIN + _WIDEST_BLOCK, -(-header.width // step))
     out = np.empty(max(height * widest * channels, _MESSAGE_BYTES), UINT8)
     shape = header.height, header.width, channels
-    status, left, width = _decode(api, np.frombuffer(data, UINT8), out, *shape, step, *window)
+    status, left, width = _decode(api, hook, np.frombuffer(data, UINT8), out, *shape, step, *window)
     if status == _FAILED:
         message = out[:_MESSAGE_BYTES].tobytes().partition(b"\0")[0]
         raise damaged("JPEG", message.decode(errors="replace"))
@@ -223,7 +242,8 @@ def _attempt(
     call(_api(block, _READ_HEADER), (block, 1))
     if load32(block + _IMAGE_HEIGHT) != height or load32(block + _IMAGE_WIDTH) != width:
         return _UNEXPECTED_SIZE
-    margin = _PROGRESSIVE_MARGIN if call(_api(block, _HAS_SCANS), (block,)) & 0xFF else _MARGIN
+    has_scans = call(_api(block, _HAS_SCANS), (block,)) & 0xFF
+    margin = _PROGRESSIVE_MARGIN if has_scans else _MARGIN
     store32(block + _SCALE_DENOMINATOR, step)
     call(_api(block, _START), (block,))
     left, right = max(left - margin, 0), min(right + margin, load32(block + _OUTPUT_WIDTH))
@@ -234,6 +254,9 @@ def _attempt(
     row_bytes = load32(block + _OUTPUT_WIDTH) * channels
     if load32(block + _OUTPUT_CHANNELS) != channels or row_bytes * (bottom - top) > out[1]:
         return _UNEXPECTED_SIZE
+    hook = load64(block + _HOOK)
+    if load64(hook) and not has_scans:
+        call(load64(hook), (block, hook, load32(block + _CROP_LEFT) * step, right * step))
     if top > 0:
         call(_api(block, _SKIP), (block, top))
     return _read_rows(block, out[0], row_bytes, bottom - top)
@@ -242,6 +265,7 @@ def _attempt(
 @kernel
 def _decode(
     api: np.ndarray,
+    hook: np.ndarray,
     data: np.ndarray,
     out: np.ndarray,
     height: int,
@@ -256,6 +280,7 @@ def _decode(
     """A status, and the left edge and width of the pixels in `out`, or a message there."""
     block = _zeroed_stack_block()
     store64(block + _API, address_of(api))
+    store64(block + _HOOK, address_of(hook))
     store64(block, call(_api(block, _STD_ERROR), (block + _ERRORS,)))
     error_exit, emit_message = _handlers()
     store64(block + _ERROR_EXIT, error_exit)

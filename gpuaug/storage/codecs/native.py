@@ -57,8 +57,8 @@ def _storer(kind: Any) -> Any:
 
 
 # Unaligned, unsigned and in the machine's byte order.
-load8, load32, load64 = _loader(I8), _loader(I32), _loader(I64)
-store8, store32, store64 = _storer(I8), _storer(I32), _storer(I64)
+load8, load16, load32, load64 = map(_loader, (I8, I16, I32, I64))
+store8, store16, store32, store64 = map(_storer, (I8, I16, I32, I64))
 
 
 @intrinsic
@@ -73,11 +73,11 @@ def address_of(typing_context: Any, array: Any) -> Any:
 
 @intrinsic
 def copy(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
-    """Copy `count` bytes between ranges that do not overlap."""
+    """Copy `count` bytes between ranges, which may overlap."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         to, start = (builder.inttoptr(address, I8.as_pointer()) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        cgutils.raw_memmove(builder, to, start, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
 
