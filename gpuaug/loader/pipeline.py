@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from gpuaug.loader.loader import DataLoader
 
 _USUAL_PREFETCH = 2
-_CHECK_SECONDS = 1.0
+_CHECK_SECONDS = 0.1
 _QUICK_FETCH_SECONDS, _EXTRA_QUICK_FETCHES = 0.0005, 5
 
 
@@ -189,16 +188,18 @@ class Pipeline:
             self._feed.hold.end()
         if batch.fetched is None:
             self._feed.check()
-        left = self._deadline - perf_counter()
-        if left <= 0 and self._crew and self._crew.is_compiling():
-            self._deadline = perf_counter() + (left := self._loader.timeout)
+        began = perf_counter()
+        left = self._deadline - began
         if left <= 0:
             raise StallError(
                 f"DataLoader timed out after {self._loader.timeout} seconds. "
                 + self._what_is_stuck()
             )
-        with contextlib.suppress(Empty):
+        try:
             self._bell.get(timeout=min(left, _CHECK_SECONDS))
+        except Empty:
+            if self._loader.timeout and self._crew and self._crew.is_compiling():
+                self._deadline += perf_counter() - began
 
     def _what_is_stuck(self) -> str:
         batch = self._awaited or next(iter(self._pending), None)

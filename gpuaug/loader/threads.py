@@ -15,6 +15,8 @@ PATIENCE_SECONDS = 2.0
 BRIEF_SECONDS = 0.3
 """The same after an interrupt or a stall, when one of them may never finish."""
 
+_COMPILERS = ("numba.core.", "triton.compiler.")
+
 
 def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
     # A daemon, so that code which never returns cannot keep the interpreter from exiting.
@@ -39,7 +41,7 @@ def stack_of(thread: int | None) -> str:
 def is_compiling(thread: int | None) -> bool:
     frame = sys._current_frames().get(thread or 0)
     while frame is not None:
-        if frame.f_globals.get("__name__") in ("numba.core.dispatcher", "triton.compiler.compiler"):
+        if str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
             return True
         frame = frame.f_back
     return False

@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 
+import numba
 import pytest
 
 import gpuaug
@@ -107,6 +108,26 @@ def test_a_read_that_never_returns_names_its_file(tmp_path, monkeypatch, leftove
     assert os.path.basename(paths[2]) in str(caught.value)
     released.set()
     assert not leftovers.settled()
+
+
+def test_timeout_does_not_count_compiling_that_is_over(tmp_path):
+    @numba.extending.intrinsic
+    def slow_to_compile(typing_context):
+        def emit(context, builder, signature, arguments):
+            time.sleep(2.2)
+            return context.get_constant(numba.int64, 1)
+
+        return numba.int64(), emit
+
+    def compile_first(pixels):
+        began = time.monotonic()
+        numba.cfunc("int64()")(lambda: slow_to_compile())
+        time.sleep(max(0, began + 3.3 - time.monotonic()))
+        return pixels
+
+    transform = gpuaug.transforms.Lambda(compile_first)
+    loader = gpuaug.DataLoader(Files(grey_files(tmp_path, 1)), transform=transform, timeout=3)
+    assert len(list(loader)) == 1
 
 
 def test_a_stuck_transform_names_its_file(tmp_path):
