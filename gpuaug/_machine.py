@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -52,4 +53,9 @@ def keep_torch_on_this_thread() -> None:
     """
     torch.get_num_threads()  # torch sets a thread's count at its first use, which would undo ours.
     with contextlib.suppress(OSError, AttributeError):  # A build of torch with no OpenMP.
-        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
+        _torch_library().omp_set_num_threads(1)
+
+
+@cache  # Each handle is a reference cycle, and each pass has new threads.
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)

@@ -29,7 +29,7 @@ class Batch:
     work: BatchWork | None = None
     fetched: Fetched | None = None
     worker: int | None = None
-    is_requested = is_started = is_done = False
+    is_requested = is_started = is_done = _is_released = False
     finish_seconds = collate_seconds = 0.0
 
     def __init__(self, drawn: Drawn, task: Task, bell: Bell) -> None:
@@ -42,7 +42,14 @@ class Batch:
 
     def deliver(self, fetched: Fetched) -> None:
         self.fetched = fetched
+        self.drop_errors_if_released(fetched)
         self.bell.put(None)
+
+    def drop_errors_if_released(self, fetched: Fetched) -> None:
+        """Errors hold frames that hold them in turn, and a thread may add one after `release`."""
+        if self._is_released:
+            fetched.failures.clear()
+            fetched.error = None
 
     def request_files(self, store: Store) -> int:
         """Announce the samples' files to slow storage, and return how many were announced."""
@@ -64,11 +71,10 @@ class Batch:
 
     def release(self) -> None:
         """Let go of the bytes and tensors, whoever may still hold the batch itself."""
+        self._is_released = True
         for requests in filter(None, self.requests):
             for request in requests.values():
                 request.cancel()
-        if self.fetched is not None:
-            # Their tracebacks hold frames that hold them in turn.
-            self.fetched.failures.clear()
-            self.fetched.error = None
+        if (fetched := self.fetched) is not None:
+            self.drop_errors_if_released(fetched)
         self.requests, self.fetched, self.work = [], None, None

@@ -106,6 +106,7 @@ class Crew:
         if next(batch.rows_done) == len(batch.rows):
             hand.item = batch, NO_ROW
             self._finish(batch, fetched)
+        batch.drop_errors_if_released(fetched)
 
     def _render(self, hand: Hand, batch: Batch, fetched: Fetched, row: int) -> None:
         began, opened, work = perf_counter(), {}, batch.work

@@ -7,6 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 
@@ -116,6 +117,33 @@ def test_a_batch_is_freed_when_the_user_drops_it():
     images = weakref.ref(next(batches)[0])
     next(batches), next(batches), next(batches)
     assert images() is None
+
+
+@pytest.mark.parametrize("stage", ["fetching", "rendering", "failing to render"])
+@pytest.mark.usefixtures("_no_collector")
+def test_work_that_outlasts_its_pass_keeps_nothing_alive(leftovers, stage):
+    arrays, is_busy = [], threading.Event()
+
+    def linger(pixels):
+        if pixels.any():
+            is_busy.set()
+            time.sleep(0.3)
+            assert stage == "rendering"
+        return pixels
+
+    def sample(index):
+        pixels = NOISE * (index > 0)
+        arrays.append(weakref.ref(pixels))
+        if stage == "fetching":
+            return gpuaug.Image(linger(pixels))
+        return gpuaug.transforms.Lambda(linger)(gpuaug.Image(pixels))
+
+    batches = iter(gpuaug.DataLoader(Calls(sample), timeout=120))
+    next(batches)
+    assert is_busy.wait(60)
+    del batches
+    assert not leftovers.settled()
+    assert [array() is None for array in arrays] == [True] * len(arrays)
 
 
 @pytest.mark.usefixtures("_no_collector")
