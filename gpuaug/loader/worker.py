@@ -73,6 +73,7 @@ def serve(setup: Setup, worker: int, line: Connection, stacks: Connection, board
             fetched = problem or fetchers[errand.stream].fetch(errand.task)
             line.send_bytes(transport.pack(errand.ticket, fetched, worker))
             state[TICKET] = NO_TICKET
+            fetched.failures.clear()  # Their tracebacks hold frames that hold them in turn.
             del fetched
 
 

@@ -64,8 +64,11 @@ def persist(action: Callable[[str], T], source: str, pause: Pause = time.sleep) 
                 "sound: check the connection, or mount the drive again."
             )
             verdict.source = redact(source)
-            # Another library's message may quote the URL, credentials and all.
-            raise verdict from (error if verdict.source == source else None)
+            try:
+                # Another library's message may quote the URL, credentials and all.
+                raise verdict from (error if verdict.source == source else None)
+            finally:
+                del verdict  # The traceback holds this frame, which would make a cycle.
 
 
 def _wait_to_retry(attempts: int, began: float, pause: Pause) -> bool:

@@ -146,6 +146,25 @@ def test_work_that_outlasts_its_pass_keeps_nothing_alive(leftovers, stage):
     assert [array() is None for array in arrays] == [True] * len(arrays)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("bad", ["missing.png", "empty.png", ".", None])
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.usefixtures("_no_collector")
+def test_a_skipped_sample_keeps_no_other_alive(tmp_path, bad, workers):
+    (tmp_path / "empty.png").touch()
+    arrays = []
+
+    def sample(index):
+        if index % 2:
+            return gpuaug.Image(tmp_path / bad), 0
+        arrays.append(weakref.ref(pixels := NOISE.copy()))
+        return gpuaug.Image(pixels), sum(array() is not None for array in arrays)
+
+    loader = gpuaug.DataLoader(Calls(sample, 200), 2, num_workers=workers, on_error="skip")
+    # Only the batches under way are alive, of a hundred.
+    assert max(alive.item() for _, alive in loader) < 50
+
+
 @pytest.mark.usefixtures("_no_collector")
 def test_a_pass_that_raised_goes_with_its_error(leftovers):
     dataset = Calls(lambda index: (gpuaug.Image(NOISE), 1 / (index - 11)))
