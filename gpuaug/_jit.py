@@ -2,44 +2,71 @@
 
 from __future__ import annotations
 
+import hashlib
+import linecache
+import re
+import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 # No flag here assumes finite values, since float images may hold NaN and infinity.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
-# An address alone does not keep its code alive.
-_called_from_c: list[Any] = []
+_IMPORT = re.compile(r"^from ([\w.]+) import (\([^)]*|[^#\n]*)", re.MULTILINE)
+
+_called_from_c: dict[Callable[..., int], Any] = {}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use to run outside the GIL, and keep the result on disk."""
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # No folder is writable, so each process compiles for itself.
-        return numba.njit(**_OPTIONS)(function)
+    return _kept_on_disk(partial(numba.njit, **_OPTIONS), function)
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` as a part of the kernels that call it."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(
+        function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options
+    )
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A `helper` that an inner loop cannot afford to call."""
-    options = {**_OPTIONS, "forceinline": True}
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+    return helper(function, forceinline=True)
+
+
+def address_for_c(function: Callable[..., int]) -> int:
+    """Compile `function` now, for C to call with 64-bit integers and pointers."""
+    with global_compiler_lock:  # Or else each thread that asks meanwhile compiles it again.
+        if function not in _called_from_c:
+            signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+            compiler = partial(numba.cfunc, signature, error_model="numpy")
+            _called_from_c[function] = _kept_on_disk(compiler, function)
+    return int(_called_from_c[function].address)
+
+
+def _kept_on_disk(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    # Numba notices a change only to the function's own file, but files its code under this name.
+    function.__qualname__ += "_" + _digest_with_imports(function.__module__)
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # No folder is writable, so each process compiles for itself.
+        return compiler()(function)
 
 
 @cache
-def address_for_c(function: Callable[..., int]) -> int:
-    """Compile `function` now, for C to call with 64-bit integers and pointers."""
-    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    try:
-        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except RuntimeError:  # As in `kernel`.
-        compiled = numba.cfunc(signature, error_model="numpy")(function)
-    _called_from_c.append(compiled)
-    return int(compiled.address)
+def _digest_with_imports(module: str) -> str:
+    """Stands for a module's source, and all that it takes from its package by `from ... import`."""
+    package, wanted, sources = module.partition(".")[0], [module], {}
+    while wanted:
+        name = wanted.pop()
+        if name in sources or name.partition(".")[0] != package:
+            continue
+        members = vars(sys.modules[name])
+        sources[name] = "".join(linecache.getlines(members.get("__file__") or "", members))
+        for parent, names in _IMPORT.findall(sources[name]):
+            children = (f"{parent}.{child}" for child in re.findall(r"\w+", names))
+            wanted += (child if child in sys.modules else parent for child in children)
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:12]

@@ -1,0 +1,63 @@
+"""Compiled code is kept on disk, and never outlives the source that it came from."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from gpuaug._jit import address_for_c
+
+FILES = {
+    "__init__.py": "",
+    "constants.py": "GAIN = 2\n",
+    "unrelated.py": "",
+    "helpers.py": """
+from gpuaug._jit import helper
+from made.constants import (
+    GAIN,
+)
+
+@helper
+def scaled(value):
+    return GAIN * value
+""",
+    "kernels.py": """
+import ctypes
+from gpuaug._jit import address_for_c, kernel
+from made import helpers
+
+@kernel
+def called_from_python(value):
+    return helpers.scaled(value)
+
+def called_from_c(value):
+    return helpers.scaled(value)
+
+by_address = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address_for_c(called_from_c))
+print(called_from_python(1), by_address(1), len(called_from_python.stats.cache_hits))
+""",
+}
+
+
+def test_a_kernel_is_compiled_anew_only_when_something_that_it_imports_changes(tmp_path):
+    def run():
+        command = [sys.executable, "-B", "-c", "import made.kernels"]
+        settings = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return subprocess.check_output(command, cwd=tmp_path, env=settings, text=True).split()
+
+    (package := tmp_path / "made").mkdir()
+    for name, text in FILES.items():
+        (package / name).write_text(text)
+    assert run() == ["2", "2", "0"]
+    (package / "unrelated.py").write_text("NEW = 1\n")
+    assert run() == ["2", "2", "1"]
+    (package / "constants.py").write_text("GAIN = 3\n")
+    assert run() == ["3", "3", "0"]
+
+
+def test_threads_that_ask_at_once_share_one_function():
+    def double(value):
+        return 2 * value
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(address_for_c, [double] * 4))) == 1
