@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections.abc import Sequence
@@ -195,11 +196,10 @@ class Pipeline:
                 f"DataLoader timed out after {self._loader.timeout} seconds. "
                 + self._what_is_stuck()
             )
-        try:
+        with contextlib.suppress(Empty):
             self._bell.get(timeout=min(left, _CHECK_SECONDS))
-        except Empty:
-            if self._loader.timeout and self._crew and self._crew.is_compiling():
-                self._deadline += perf_counter() - began
+        if self._loader.timeout and self._crew and self._crew.is_compiling():
+            self._deadline += perf_counter() - began
 
     def _what_is_stuck(self) -> str:
         batch = self._awaited or next(iter(self._pending), None)

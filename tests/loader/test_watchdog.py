@@ -110,7 +110,10 @@ def test_a_read_that_never_returns_names_its_file(tmp_path, monkeypatch, leftove
     assert not leftovers.settled()
 
 
-def test_timeout_does_not_count_compiling_that_is_over(tmp_path):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_timeout_does_not_count_compiling_that_is_over(workers):
+    """A worker's batches go on arriving meanwhile, and each wakes the waiting thread."""
+
     @numba.extending.intrinsic
     def slow_to_compile(typing_context):
         def emit(context, builder, signature, arguments):
@@ -125,9 +128,18 @@ def test_timeout_does_not_count_compiling_that_is_over(tmp_path):
         time.sleep(max(0, began + 3.3 - time.monotonic()))
         return pixels
 
-    transform = gpuaug.transforms.Lambda(compile_first)
-    loader = gpuaug.DataLoader(Files(grey_files(tmp_path, 1)), transform=transform, timeout=3)
-    assert len(list(loader)) == 1
+    def sample(index):
+        time.sleep(0.05)
+        return gpuaug.Image(NOISE * (index == 0))
+
+    loader = gpuaug.DataLoader(
+        Calls(sample, 70),
+        num_workers=workers,
+        prefetch_factor=70 if workers else None,
+        transform=gpuaug.transforms.Lambda(lambda p: compile_first(p) if p.any() else p),
+        timeout=3,
+    )
+    assert next(iter(loader)).any()
 
 
 def test_a_stuck_transform_names_its_file(tmp_path):
