@@ -33,10 +33,12 @@ def read_header(data: bytes) -> Header:
     try:
         frame, scan, orientation, stored_as_rgb = _walk_segments(data)
         bits, height, width, channels = _frame(data, frame + 4)
+        coded_data = scan + 2 + _segment(data, scan)[2]
     except struct.error:
         raise truncated("JPEG") from None
-    # Coded data never holds this marker, and a thumbnail's own lies before the scan.
-    if data.rfind(b"\xff\xd9", scan) < 0:
+    # Coded data never holds this marker, and a thumbnail's own lies before the scan. With it,
+    # neither Huffman decoder reads on to the end of the file, where they would differ.
+    if data.rfind(b"\xff\xd9", coded_data) < 0:
         raise truncated("JPEG")
     if channels not in (1, 3, 4) or not 2 <= bits <= 16:
         raise damaged("JPEG", f"it claims {channels} channels of {bits} bits")

@@ -124,6 +124,11 @@ def test_a_thumbnail_neither_gives_the_size_nor_hides_truncation():
         read_header(data[:-100])
 
 
+def test_a_scans_header_does_not_hide_truncation():
+    with pytest.raises(BadSample, match="truncated"):
+        read_header(PHOTO[: SCAN + 11] + b"\xff\xd9" + PHOTO[SCAN + 13 : -100])
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -35,7 +35,7 @@ def _along_the_zigzag(place: int) -> tuple[int, int]:
 
 
 # The byte offset of each coefficient in a block. As in libjpeg, a run past the end lands on the
-# last one. So does the 0 that ends a block, which spares a branch.
+# last one. So does the 0 that ends a block, which spares a branch. A pair reaches 62 + 16 + 64.
 ORDER = np.pad(2 * np.array(sorted(range(64), key=_along_the_zigzag), np.uint8), (0, 80), "edge")
 
 

@@ -11,7 +11,9 @@ from gpuaug.storage.codecs.native import call, load32, load64, store8, store16, 
 # The slot of the function that we replace is private to the library, so later releases go without.
 KNOWN_RELEASES = ("2.", "3.")
 
-# A hook is the addresses of two functions, then where these fields of jpeg_decompress_struct lie.
+# A hook is the addresses of `_take_over` and `_decode_mcu`, then where these fields of
+# jpeg_decompress_struct lie: arith_code, restart_interval, comps_in_scan, cur_comp_info,
+# MCUs_per_row, blocks_in_MCU, MCU_membership and entropy.
 _FIELDS_BY_VERSION = {
     62: (316, 368, 432, 440, 472, 480, 484, 592),
     80: (320, 372, 440, 448, 480, 488, 492, 616),
@@ -44,7 +46,8 @@ def build(version: int) -> np.ndarray:
 def _take_over(info: int, hook: int, left: int, right: int) -> int:
     """Replace the decoder of a file of one scan. libjpeg has started it, and checked its tables.
 
-    Only the full-size pixels from `left` up to `right` are wanted.
+    Only the full-size pixels from `left` up to `right` are wanted. An arithmetic-coded file is left
+    alone, which the result tells.
     """
     if load32(info + load64(hook + _ARITHMETIC)):
         return False
@@ -132,5 +135,5 @@ def _decode_mcu(info: int, targets: int) -> int:
 
 @inlined
 def _give_up(info: int) -> int:
-    """Call libjpeg's `error_exit`, which does not return."""
+    """Call libjpeg's `error_exit`, which does not return. Its message is stale, and is dropped."""
     return call(load64(load64(info + _ERRORS)), (info,))

@@ -86,7 +86,7 @@ def build_shortcuts(table: int) -> None:
 
 @inlined
 def _code_at(table: int, index: int, spent: int) -> tuple[int, int, int]:
-    """The end, size and advance of the code after `spent` bits. Only an end in `index` is true."""
+    """The end, size and advance of the code after `spent` bits, if it ends by `INDEX_BITS`."""
     code = load16(table + _CODES + 2 * ((index << spent) & (_ENTRIES - 1)))
     return spent + (code & 255), code >> 8 & 15, advance_of(code >> 8)
 
