@@ -15,7 +15,7 @@ PATIENCE_SECONDS = 2.0
 BRIEF_SECONDS = 0.3
 """The same after an interrupt or a stall, when one of them may never finish."""
 
-_COMPILERS = ("numba.core.", "triton.compiler.")
+_COMPILERS = ("numba.core.", "triton.compiler.", "triton.runtime.build")
 
 
 def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:

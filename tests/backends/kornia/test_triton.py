@@ -2,6 +2,7 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from gpuaug import GpuaugWarning
 from gpuaug.backends.kornia import KorniaBackend, fused
+from gpuaug.loader.threads import is_compiling
 from tests.backends.kornia.triton_cases import compare_with_cpu
 from tests.backends.programs import image_job, rendered
 
@@ -75,6 +77,36 @@ def test_kernels_compile(turn):
 def test_compiling_catches_a_planted_mistake():
     with pytest.raises(triton.CompilationError, match="total"):
         compile_for(75, _breaks_only_when_compiled, torch.float32)
+
+
+def build_a_kernel():
+    from gpuaug.backends.kornia import kernels
+
+    compile_for(75, kernels.labels, torch.int64, TILE=fused.TILE)
+
+
+def build_a_c_helper():
+    """As Triton does before its first launch. It fails, but only after calling the compiler."""
+    from triton.runtime.build import compile_module_from_src
+
+    with pytest.raises(subprocess.CalledProcessError):
+        compile_module_from_src("", "helper")
+
+
+@pytest.mark.parametrize("build", [build_a_kernel, build_a_c_helper])
+def test_the_loaders_timeout_sees_triton_compile(build, monkeypatch, tmp_path):
+    seen, start = [], subprocess.Popen.__init__
+
+    def watched(*arguments, **options):
+        seen.append(is_compiling(threading.get_ident()))
+        start(*arguments, **options)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "false")
+    monkeypatch.setattr(subprocess.Popen, "__init__", watched)
+    build()
+    assert seen[-1]
+    assert not is_compiling(threading.get_ident())
 
 
 def test_torch_takes_over_where_a_kernel_cannot_launch(monkeypatch):
