@@ -7,13 +7,17 @@ COLAB := 'torch==2.11.*' 'torchvision==0.26.*' 'triton==3.6.*' 'numpy==2.1.*' 'n
 	'pillow==11.3.*'
 PYTEST := -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint bench test-colab test-newest
+.PHONY: demo test test-gpu lint bench test-colab test-newest
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST)
+
+# Every GPU test, on the card or else on the stand-in. `make test` runs a choice of them.
+test-gpu: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) -m gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -33,7 +37,7 @@ $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
 	touch $@
 
-# Colab's versions go in first. Installing gpuaug must then leave every one of them as it is.
+# Colab's versions of these go in first. Installing gpuaug must then leave each of them as it is.
 test-colab: PYTHON = python3.13
 test-colab:
 	$(PYTHON) -m venv .venv-colab

@@ -8,17 +8,31 @@ from hypothesis import settings
 from gpuaug import _errors
 from gpuaug.backends.choice import resolve_device
 from gpuaug.loader import session
+from tests import standin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SWEEP = [pytest.mark.gpu, pytest.mark.sweep]
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+@pytest.fixture(autouse=True)
+def card(request, monkeypatch):
+    """For a `gpu` test with no real card: the stand-in's ledger. Any fault fails the test."""
+    if not request.node.get_closest_marker("gpu"):
+        yield None
+        return
+    # Tests of the self-check turn it on again.
+    monkeypatch.setenv("GPUAUG_SELF_CHECK", "0")
+    if torch.cuda.is_available() and not request.node.get_closest_marker("standin"):
+        yield None
+        return
+    with standin.installed() as ledger:
+        yield ledger
+        monkeypatch.undo()  # It may have patched the stand-in's own patches.
+    assert ledger.faults == []
 
 
 @pytest.fixture(scope="session")
@@ -54,8 +68,8 @@ def _private_cache_home(tmp_path_factory):
         pytest.param(("cpu", "cpu"), id="cpu"),
         pytest.param(("kornia", "cpu"), id="kornia"),
         pytest.param(("dali", "cpu"), id="dali"),
-        pytest.param(("kornia", "cuda"), id="kornia-cuda", marks=pytest.mark.gpu),
-        pytest.param(("dali", "cuda"), id="dali-cuda", marks=pytest.mark.gpu),
+        pytest.param(("kornia", "cuda"), id="kornia-cuda", marks=SWEEP),
+        pytest.param(("dali", "cuda"), id="dali-cuda", marks=SWEEP),
     ]
 )
 def backend(request):

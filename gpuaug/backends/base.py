@@ -22,16 +22,16 @@ class BatchWork(Protocol):
         """
         ...
 
-    def finish(self) -> dict[int, BadSample]:
-        """Run all that is pending, from one of the loader's threads, after the `add` calls.
-
-        Every job then has its `batch` and `row`, but for those of the rows returned, which failed
-        only now. Those rows may be added again, followed by another `finish`.
-        """
+    def finish(self) -> None:
+        """Run what is pending, from one of the loader's threads, after the `add` calls."""
         ...
 
-    def hand_over(self) -> None:
-        """On the iterating thread: make the outputs safe to use on its current stream."""
+    def hand_over(self) -> dict[int, BadSample]:
+        """On the iterating thread: make the outputs safe to use on its current stream.
+
+        A device that takes work from one thread only gets all of it here. Every job then has its
+        `batch` and `row`, but for those of the rows returned, which failed after their `add`.
+        """
         ...
 
 
@@ -41,7 +41,7 @@ class Backend(Protocol):
     waiting_threads: int
     """How many of the loader's threads it keeps waiting, on top of one per core."""
     notes: list[str]
-    """Why anything fell back, for `loader.explain()`."""
+    """Why this backend was chosen and why anything fell back, for `loader.explain()`."""
 
     def begin(self, rows: int) -> BatchWork: ...
 

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 import torch
 
 from gpuaug._errors import BackendUnavailable, warn_once
+from gpuaug.backends import routes
 from gpuaug.backends.base import Backend
 from gpuaug.backends.checks.memory import verdicts_on
-from gpuaug.backends.checks.verdicts import Verdict, absence
+from gpuaug.backends.checks.verdicts import TIMING, Verdict, absence, passed_in
 from gpuaug.backends.parts import gist
 
 if TYPE_CHECKING:
     from gpuaug.backends.kornia import KorniaBackend
 
 BACKENDS = ("auto", "dali", "kornia", "cpu")
+PATHS_OF_AUTO = {"cuda": ("kornia", "triton", "dali", TIMING)}
+_DALI_ERRORS = (ImportError, OSError, RuntimeError)
 
 
 def resolve_device(device: str | int | torch.device) -> torch.device:
@@ -71,26 +74,30 @@ def open_backend(name: str, device: torch.device, memory_format: torch.memory_fo
     if name == "auto":
         return _best(device, memory_format)
     if name == "dali":
-        return _dali(device, memory_format, takes_pixels=True)
+        return _dali(device, memory_format)
     return _kornia(device, memory_format)
 
 
 def _best(device: torch.device, memory_format: torch.memory_format) -> Backend:
-    on_card = device.type == "cuda"
-    verdicts = _verdicts(("kornia", "triton", "dali") if on_card else ("kornia",), device)
+    verdicts = _verdicts(PATHS_OF_AUTO.get(device.type, ("kornia",)), device)
+    timing = verdicts.pop(TIMING, None)
     reasons = [str(verdict) for verdict in verdicts.values() if verdict.status != "ok"]
-    backend: Backend | None = None
+    passed, timings = passed_in(verdicts), timing.timings if timing else ()
     # Plain torch needs no proof: a card that admits only one process can give none.
     if verdicts["kornia"].status == "failed":
-        backend = _cpu(device, memory_format)
-    elif on_card and verdicts["dali"].status == "ok":
+        backend, timing = _cpu(device, memory_format), None
+    else:
+        host_decoded = _kornia(device, memory_format)
         try:
-            backend = _dali(device, memory_format, takes_pixels=False)
-        except BackendUnavailable as error:
-            reasons.append(str(error))
-    backend = backend or _kornia(device, memory_format)
+            backend = _routed(host_decoded, passed, timings)
+        except _DALI_ERRORS as error:
+            reasons.append(str(Verdict("dali", "failed", gist(error))))
+            passed.remove("dali")
+            backend = _routed(host_decoded, passed, timings)
+    backend.notes[:] = dict.fromkeys([*reasons, *backend.notes])
+    if timing is not None:
+        backend.notes.append(account_of(passed, timing))
     if reasons:
-        backend.notes[:] = dict.fromkeys([*reasons, *backend.notes])
         warn_once(
             f'backend="auto" is using "{backend.name}" on {device}, without what did not pass '
             f"its check. {' '.join(reasons)} Run `gpuaug check` to try again."
@@ -98,11 +105,33 @@ def _best(device: torch.device, memory_format: torch.memory_format) -> Backend:
     return backend
 
 
+def _routed(
+    host_decoded: KorniaBackend, passed: Sequence[str], timings: Sequence[routes.Timing]
+) -> Backend:
+    small, large = (routes.choose(passed, timings, size) for size in routes.SIZES)
+    if (small, large) == ("dali-card", "dali"):  # They treat a large file alike.
+        large = small
+    backends = {route: routes.open_route(route, host_decoded) for route in {small, large}}
+    if small == large != "cpu":  # It passes on to `host_decoded` whatever it does not take.
+        return backends[small]
+    return routes.RoutedBackend(backends[small], backends[large], host_decoded)
+
+
+def account_of(passed: Sequence[str], timing: Verdict) -> str:
+    """Which routes "auto" takes, and why."""
+    untimed = [f"The routes could not be timed ({timing.detail or 'none ran'})."]
+    return "\n".join([*untimed * (not timing.timings), *routes.account(passed, timing.timings)])
+
+
 def _verdicts(paths: Sequence[str], device: torch.device) -> dict[str, Verdict]:
-    paths = [path for path in paths if path != "triton" or not _is_off("GPUAUG_TRITON")]
+    paths = turned_on(paths)
     if _is_off("GPUAUG_SELF_CHECK"):
         return {path: absence(path) or Verdict(path, "ok", "not checked") for path in paths}
     return verdicts_on(paths, device)
+
+
+def turned_on(paths: Sequence[str]) -> list[str]:
+    return [path for path in paths if path != "triton" or not _is_off("GPUAUG_TRITON")]
 
 
 def _is_off(variable: str) -> bool:
@@ -125,7 +154,7 @@ def _kornia(device: torch.device, memory_format: torch.memory_format) -> KorniaB
     return backend
 
 
-def _dali(device: torch.device, memory_format: torch.memory_format, takes_pixels: bool) -> Backend:
+def _dali(device: torch.device, memory_format: torch.memory_format) -> Backend:
     otherwise = 'Or use backend="auto".'
     if device.type not in ("cuda", "cpu"):
         raise BackendUnavailable(f'backend="dali" needs CUDA, and cannot use {device}. {otherwise}')
@@ -134,9 +163,9 @@ def _dali(device: torch.device, memory_format: torch.memory_format, takes_pixels
     try:
         from gpuaug.backends.dali import DaliBackend
 
-        backend = DaliBackend(device, memory_format, _kornia(device, memory_format), takes_pixels)
+        backend = DaliBackend(device, memory_format, _kornia(device, memory_format))
         backend.try_device()
-    except (ImportError, OSError, RuntimeError) as error:
+    except _DALI_ERRORS as error:
         verdict = Verdict("dali", "failed", gist(error))
         raise BackendUnavailable(f'backend="dali" cannot run. {verdict} {otherwise}') from error
     return backend

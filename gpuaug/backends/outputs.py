@@ -61,14 +61,6 @@ class Outputs:
                 for task in alike:
                     task.job.batch, task.job.row = self._empty(1, task.job), 0
 
-    def adopt(self, tasks: Sequence[Task], batch: torch.Tensor) -> None:
-        """Take DALI's tensor as the output of a whole column, whose tasks are in row order."""
-        # It stays out of `tensors`: under cudaMallocAsync, `record_stream` raises for memory that
-        # torch did not allocate. DALI itself waits for the device before it reuses any.
-        self._columns[tasks[0].job.column] = batch
-        for row, job, _, _ in tasks:
-            job.batch, job.row = batch, row
-
     def _empty(self, rows: int, job: Job) -> torch.Tensor:
         shape = (rows, job.program.channels, *job.program.size)
         layout = torch.contiguous_format if job.program.labels else self.memory_format

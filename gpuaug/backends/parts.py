@@ -11,15 +11,15 @@ from typing import Protocol
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.backends.lane import Lane
 from gpuaug.backends.outputs import Outputs, Task
+from gpuaug.device.streams import DeviceStream, takes_any_thread
 from gpuaug.samples.jobs import Job
 
 
 class Runner(Protocol):
     """What a backend does with the jobs that `PartedWork` collects."""
 
-    lane: Lane
+    stream: DeviceStream
     part_bytes: int
 
     def prepare(self, row: int, job: Job) -> Task:
@@ -36,6 +36,8 @@ class PartedWork:
 
     def __init__(self, runner: Runner, outputs: Outputs) -> None:
         self._runner, self._outputs = runner, outputs
+        self._waits_for_hand_over = not takes_any_thread(outputs.device)
+        self._full: list[list[Task]] = []
         self._pending: list[Task] = []
         self._pending_bytes = 0
         self._failed: dict[int, BadSample] = {}
@@ -55,30 +57,37 @@ class PartedWork:
         del tasks  # Or the pixels would outlive their part while this thread waits.
         if self._pending_bytes >= self._runner.part_bytes:
             try:
-                self._run_pending(least_bytes=self._runner.part_bytes)
+                self._end_part(least_bytes=self._runner.part_bytes)
             except Exception as error:  # It is the whole part's, so this row must not be blamed.
                 self._error = error
         return seconds
 
-    def finish(self) -> dict[int, BadSample]:
+    def finish(self) -> None:
         if self._error is not None:
             raise self._error
-        self._run_pending(least_bytes=0)
+        self._end_part(least_bytes=0)
+
+    def hand_over(self) -> dict[int, BadSample]:
+        self._run_full_parts()
+        self._runner.stream.hand_over(self._outputs.tensors)
         failed, self._failed = self._failed, {}
         return failed
 
-    def hand_over(self) -> None:
-        self._runner.lane.hand_over(self._outputs.tensors)
-
-    def _run_pending(self, least_bytes: int) -> None:
+    def _end_part(self, least_bytes: int) -> None:
         with self._running:
             with self._lock:
                 if not self._pending or self._pending_bytes < least_bytes:
                     return
-                tasks, self._pending, self._pending_bytes = self._pending, [], 0
-            tasks.sort(key=itemgetter(0))
+                self._full.append(self._pending)
+                self._pending, self._pending_bytes = [], 0
+            if not self._waits_for_hand_over:
+                self._run_full_parts()
+
+    def _run_full_parts(self) -> None:
+        while self._full:
             # `tasks` keeps the device cache's tensors alive until the device has read them.
-            with self._runner.lane.working():
+            tasks = sorted(self._full.pop(0), key=itemgetter(0))
+            with self._runner.stream.working():
                 self._failed |= self._runner.run(tasks, self._outputs)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuaug.backends.transfer import upload, upload_all
+from gpuaug.device.uploads import upload, upload_all
 from gpuaug.plan.ops import Displace, Edge
 from gpuaug.plan.program import FAR, NEAREST_BIAS
 

@@ -1,19 +1,22 @@
-"""Try each backend on this machine, and compare its pictures with the CPU's."""
+"""Try each backend on this machine, compare its pictures with the CPU's, and time it."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from gpuaug._errors import BackendUnavailable
+from gpuaug.backends import routes
 from gpuaug.backends.checks.memory import describe, verdicts_on
-from gpuaug.backends.checks.verdicts import Verdict
-from gpuaug.backends.choice import resolve_device
+from gpuaug.backends.checks.verdicts import TIMING, Verdict, passed_in
+from gpuaug.backends.choice import account_of, resolve_device, turned_on
 
-_PATHS = {"cpu": ("cpu", "kornia", "dali"), "cuda": ("kornia", "triton", "dali", "cpu")}
+_PATHS = {"cpu": ("cpu", "kornia", "dali"), "cuda": ("kornia", "triton", "dali", "cpu", TIMING)}
+_BACKEND_OF_ROUTE = {"dali-card": "dali", "triton": "kornia"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,31 +35,49 @@ def run(arguments: argparse.Namespace) -> int:
         width = max(map(len, facts))
         print(*(f"{name:{width}}  {value}" for name, value in facts.items()), sep="\n")
         print(f"\nChecking on {device}. The first run compiles, and takes a while.", flush=True)
-    verdicts = verdicts_on(_PATHS.get(device.type, ("kornia", "cpu")), device, afresh=True)
-    choice = _automatic_choice(device, verdicts)
+    paths = turned_on(_PATHS.get(device.type, ("kornia", "cpu")))
+    verdicts = verdicts_on(paths, device, afresh=True)
+    timing = verdicts.pop(TIMING, None)
+    chosen = _automatic_routes(device, verdicts, timing.timings if timing else ())
     if arguments.json:
-        rows = [{**verdict._asdict(), "remedy": verdict.remedy} for verdict in verdicts.values()]
-        print(json.dumps({"machine": facts, "verdicts": rows, "auto": choice}, indent=1))
+        fields = "path", "status", "detail", "remedy"
+        report = {
+            "machine": facts,
+            "verdicts": [{name: getattr(v, name) for name in fields} for v in verdicts.values()],
+            "auto": _BACKEND_OF_ROUTE.get(chosen["small"], chosen["small"]),
+            "routes": chosen,
+            "timings": [each._asdict() for each in timing.timings] if timing else [],
+        }
+        print(json.dumps(report, indent=1))
     else:
-        _print_verdicts(device, verdicts, choice)
+        _print_verdicts(verdicts)
+        if timing and verdicts["kornia"].status != "failed":
+            print(
+                f'\nWith backend="auto" on {device}:',
+                account_of(passed_in(verdicts), timing),
+                sep="\n",
+            )
+        else:
+            print(f'\nbackend="auto" uses "{chosen["small"]}" on {device}.')
+        if device.type == "cpu":
+            print("Nothing was checked on a GPU: " + _why_no_gpu())
     return int(any(verdict.status in ("failed", "undecided") for verdict in verdicts.values()))
 
 
-def _automatic_choice(device: torch.device, verdicts: dict[str, Verdict]) -> str:
+def _automatic_routes(
+    device: torch.device, verdicts: dict[str, Verdict], timings: Sequence[routes.Timing]
+) -> dict[str, str]:
     if device.type == "cpu" or verdicts["kornia"].status == "failed":
-        return "cpu"
-    return "dali" if "dali" in verdicts and verdicts["dali"].status == "ok" else "kornia"
+        return dict.fromkeys(routes.SIZES, "cpu")
+    return {size: routes.choose(passed_in(verdicts), timings, size) for size in routes.SIZES}
 
 
-def _print_verdicts(device: torch.device, verdicts: dict[str, Verdict], choice: str) -> None:
+def _print_verdicts(verdicts: dict[str, Verdict]) -> None:
     print()
     for verdict in verdicts.values():
         print(f"{verdict.path:8}{verdict.status:11}{verdict.detail}")
         if verdict.remedy:
             print(f"{'':19}{verdict.remedy}")
-    print(f'\nbackend="auto" uses "{choice}" on {device}.')
-    if device.type == "cpu":
-        print("Nothing was checked on a GPU: " + _why_no_gpu())
 
 
 def _why_no_gpu() -> str:

@@ -70,6 +70,7 @@ class Triage:
         if fetched.is_collated:
             self.note_success()
             return []
+        batch.hand_over()
         rows: list[Row | None] = list(map(Row, fetched.indices, fetched.samples))
         for row in sorted(fetched.failures):
             self._excuse(fetched.failures[row], fetched.indices[row])
@@ -78,8 +79,6 @@ class Triage:
             self.note_success()
         elif self._in_a_row >= _MOST_IN_A_ROW:
             raise self._hopeless(f"{self._in_a_row} samples in a row have failed")
-        if batch.work is not None:
-            batch.work.hand_over()
         return rows
 
     def _excuse(self, failure: Failure, index: Any) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable
 from queue import SimpleQueue
+from time import perf_counter
 from typing import TYPE_CHECKING
 
+from gpuaug.loader.failures import failure_of
 from gpuaug.loader.fetching import Fetched, Task
 from gpuaug.loader.order import Drawn
 from gpuaug.samples.marking import Marked
@@ -62,6 +64,15 @@ class Batch:
         for row in self.rows:
             self.requests[row] = requests_for(samples[row], store)
         return sum(map(len, filter(None, self.requests)))
+
+    def hand_over(self) -> None:
+        """Take the backend's outputs, and note the samples that failed in it."""
+        began, work, fetched, self.work = perf_counter(), self.work, self.fetched, None
+        if work is not None and fetched is not None:
+            for row, problem in work.hand_over().items():
+                source = next(iter(self.files_of(row)), None)
+                fetched.failures[row] = failure_of(problem, "the backend", source)
+        self.finish_seconds += perf_counter() - began
 
     def files_of(self, row: int) -> list[str]:
         """The names of a fetched sample's files."""

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 from time import perf_counter
 
@@ -44,7 +44,8 @@ class Hand:
 class Crew:
     """Takes samples first in, first out, so that the earliest batch is always done first.
 
-    With `collates_to` it also collates, which the user then need not wait for.
+    With `collates_to` it also collates, which the user then need not wait for. It begins once the
+    card has passed the events `after`, since the user's steps may read what that work computes.
     """
 
     def __init__(
@@ -54,9 +55,10 @@ class Crew:
         transform: Recorder | None,
         dtype: torch.dtype,
         collates_to: torch.memory_format | None,
+        after: Sequence[torch.cuda.Event],
     ) -> None:
         self._backend, self._store, self._collates_to = backend, store, collates_to
-        self._transform, self._dtype = transform, dtype
+        self._transform, self._dtype, self._after = transform, dtype, after
         self.hold = Hold()
         self._queue: SimpleQueue[tuple[Batch, int] | None] = SimpleQueue()
         self._is_closed = False
@@ -109,6 +111,9 @@ class Crew:
         batch.drop_errors_if_released(fetched)
 
     def _render(self, hand: Hand, batch: Batch, fetched: Fetched, row: int) -> None:
+        for event in self._after:
+            event.synchronize()
+        self._after = ()
         began, opened, work = perf_counter(), {}, batch.work
         assert work is not None
         sample = fetched.samples[row]
@@ -124,9 +129,10 @@ class Crew:
     def _finish(self, batch: Batch, fetched: Fetched) -> None:
         began, work = perf_counter(), batch.work
         try:
-            for row, problem in work.finish().items() if work else ():
-                source = next(iter(batch.files_of(row)), None)
-                fetched.failures[row] = failure_of(problem, "the backend", source)
+            if work is not None:
+                work.finish()
+            if self._collates_to is not None:
+                batch.hand_over()
         except BaseException as error:
             fetched.error = error
         batch.finish_seconds = perf_counter() - began
@@ -142,7 +148,7 @@ class Crew:
         # Whatever fails here fails again on the iterating thread, which reports it.
         with contextlib.suppress(Exception):
             fetched.collated = collate(fetched.samples, fetched.indices, memory_format)
-            fetched.is_collated, batch.work = True, None
+            fetched.is_collated = True
             for sample in fetched.samples:
                 for slot in sample.slots:
                     slot.results = []

@@ -10,9 +10,12 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import default_collate
 
-from gpuaug._errors import StallError
+from gpuaug._errors import BackendUnavailable, StallError
+from gpuaug.backends.choice import resolve_device
+from gpuaug.device.streams import queued_work
 from gpuaug.loader.batch import Batch, Bell
 from gpuaug.loader.crew import Crew
 from gpuaug.loader.feeds import Feed
@@ -28,6 +31,14 @@ if TYPE_CHECKING:
 _USUAL_PREFETCH = 2
 _CHECK_SECONDS = 0.1
 _QUICK_FETCH_SECONDS, _EXTRA_QUICK_FETCHES = 0.0005, 5
+
+
+def _work_before_the_pass(loader: DataLoader) -> list[torch.cuda.Event]:
+    if torch.cuda.is_initialized():
+        # A bad device is reported by the first batch that needs it.
+        with contextlib.suppress(BackendUnavailable):
+            return queued_work(resolve_device(loader.device))
+    return []
 
 
 class Pipeline:
@@ -49,6 +60,7 @@ class Pipeline:
         self._deadline = math.inf
         self._awaited: Batch | None = None
         self._thread = threading.get_ident()
+        self._after = _work_before_the_pass(loader)
         self._watchdog = Watchdog(loader.stall_warning, self._what_is_stuck)
 
     def start_clock(self, now: float) -> None:
@@ -146,7 +158,7 @@ class Pipeline:
             and loader._auto_collation
         )
         session, collates_to = self._session, loader.memory_format if collates else None
-        self._crew = Crew(backend, session.store, transform, loader.dtype, collates_to)
+        self._crew = Crew(backend, session.store, transform, loader.dtype, collates_to, self._after)
         self._crew.hire(session.threads)
         self._deadline += perf_counter() - began  # Loading a backend is no stall.
         return self._crew

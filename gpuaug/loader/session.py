@@ -47,6 +47,7 @@ class Session:
         self._backend: Backend | None = None
         self._store: Store | None = None
         self._opened_for: tuple[Any, ...] = ()
+        self._chosen_for: tuple[Any, ...] = ()
         self._pool: Pool | None = None
         self._process = os.getpid()
         _sessions.add(self)
@@ -57,13 +58,16 @@ class Session:
         if self._backend is None or arguments != self._opened_for:
             self._close_backend()
             device = resolve_device(loader.device)
-            self._backend = open_backend(loader.backend, device, loader.memory_format)
+            # It outlives `close`, so that the choice of "auto" holds for the loader's life.
+            wanted = loader.backend, device, loader.memory_format
+            if self._backend is None or wanted != self._chosen_for:
+                self._backend, self._chosen_for = open_backend(*wanted), wanted
             # The cpu backend reads pixels on the host, wherever its batches go.
             self._store = Store(loader.cache, None if self._backend.name == "cpu" else device)
             self._opened_for = arguments
         self.threads = thread_count() + self._backend.waiting_threads
         self.recorder.threads = self.threads
-        self.recorder.decodes_late = self._backend.name == "dali"
+        self.recorder.decodes_late = "dali" in self._backend.name
         return self._backend
 
     @property
@@ -118,11 +122,11 @@ class Session:
         self._close_backend()
 
     def _close_backend(self) -> None:
-        backend, self._backend = self._backend, None
+        self._opened_for = ()
         if self._store is not None:
             self._store.close()
-        if backend is not None:
-            backend.close()
+        if self._backend is not None:
+            self._backend.close()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # By then this module's names are gone, and `_close_all` has run.

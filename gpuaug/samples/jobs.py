@@ -52,11 +52,12 @@ class Job:
         pass with its window counted in those pixels.
         """
         step = self.first
-        pixels, *placing = self.source.patch(step.window, coarsest_reduction(step))
+        patch = self.source.patch(step.window, coarsest_reduction(step))
+        pixels = patch.pixels
         del self.source
         if self.program.labels and (self.dtype != torch.int64 or pixels.dtype.itemsize == 4):
-            self._check_labels(pixels)
-        return pixels, on_patch(step, (pixels.shape[0], pixels.shape[1]), *placing)
+            self._check_labels(pixels, patch.id_range)
+        return pixels, on_patch(step, (pixels.shape[0], pixels.shape[1]), *patch[1:5])
 
     def value_steps(self) -> tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]:
         """Each (scale, offset) that took an image from [0, 1] to the values it is rendered in."""
@@ -74,8 +75,7 @@ class Job:
                 peak = None
         return tuple((tuple(map(float, s.scale)), tuple(map(float, s.offset))) for s in steps)
 
-    def _check_labels(self, pixels: Any) -> None:
-        """`pixels` may be on a device, so they are looked at only if their type leaves a doubt."""
+    def _check_labels(self, pixels: Any, id_range: tuple[int, int] | None) -> None:
         if self.dtype.is_floating_point:
             return
         if (
@@ -89,8 +89,8 @@ class Job:
                 self.name,
             )
         if pixels.dtype.itemsize > 1 or self.dtype == torch.bool:
-            check_label_fits(int(pixels.min()), self.dtype, "the id")
-            check_label_fits(int(pixels.max()), self.dtype, "the id")
+            for extreme in id_range or (int(pixels.min()), int(pixels.max())):
+                check_label_fits(extreme, self.dtype, "the id")
 
 
 def make_job(track: Track, dtype: torch.dtype, units: Units, column: Hashable = None) -> Job:

@@ -65,7 +65,7 @@ class PixelCache:
         self.max_side = cache.max_side
         self._closed = False
         ram, card = bytes_in(cache.ram), bytes_in(cache.device)
-        on_card = is_on(cache.device) and device is not None and device.type != "cpu"
+        on_card = is_on(cache.device) and device is not None and device.type == "cuda"
         self._card = Shelf(device, card) if on_card and device is not None else None
         if not on_card and card is not None:
             ram = max(card, ram or 0)
@@ -102,6 +102,8 @@ class PixelCache:
         """Keep the pixels if they fit, and return them as they are kept."""
         pixels = np.asarray(patch.pixels)
         size = pixels.nbytes + ENTRY_OVERHEAD
+        if key[1].mode == "labels" and pixels.dtype.kind != "f":
+            patch = patch._replace(id_range=(int(pixels.min()), int(pixels.max())))
         for shelf in self._shelves(pixels.dtype):
             if self._closed or key in self.entries or not shelf.reserve(size):
                 continue
@@ -131,8 +133,6 @@ class PixelCache:
 
     def close(self) -> None:
         self._closed = True
-        if self._card:
-            self._card.wait_for_readers()
         self.entries.clear()
         for shelf in filter(None, (self._card, self._host)):
             shelf.hand_back()

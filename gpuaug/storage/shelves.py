@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import threading
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from gpuaug._errors import warn_once
+from gpuaug.device.streams import DeviceStream
+from gpuaug.device.uploads import upload_all
 from gpuaug.storage.memory import spare_memory
 from gpuaug.storage.settings import format_size
 
 HOST = torch.device("cpu")
-# torch has few operations for the wider unsigned types, and MPS has no float64.
+# torch has few operations for the wider unsigned types, and float64 would waste the card.
 _DEVICE_DTYPES = frozenset(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f2", "f4")))
 
 
@@ -49,7 +49,7 @@ class Account:
             # The first batches are cached before the model has taken its share.
             free, total = torch.cuda.mem_get_info(self.device)
             return min(total // 4, (free + self.used) // 2)
-        return (spare_memory() + self.used) // (2 if self.device == HOST else 4)
+        return (spare_memory() + self.used) // 2
 
 
 _accounts: dict[torch.device, Account] = {}
@@ -65,7 +65,7 @@ class Shelf:
         self.account = _accounts.setdefault(device, Account(device))
         self.used = 0
         self._budget = budget
-        self._stream: torch.cuda.Stream | None = None
+        self._stream = DeviceStream(device)
         if device == HOST and budget is not None and budget > (spare := spare_memory()):
             warn_once(
                 f"The RAM cache may take {format_size(budget)}, but only {format_size(spare)} is "
@@ -112,34 +112,12 @@ class Shelf:
         """The pixels, contiguous, on this device, and keeping no other memory alive."""
         if self.device == HOST:
             return pixels if _owns_its_memory(pixels) else pixels.copy()
-        # The copy blocks until it is complete, so any stream may read it. On a stream of its own
-        # it does not wait for the training step.
-        with self._own_stream():
-            return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device)
-
-    @contextlib.contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        if self.device.type != "cuda":
-            yield
-            return
-        # A new thread's current card is 0, where every rank would otherwise open a context.
-        with torch.cuda.device(self.device):
-            if self._stream is None:
-                self._stream = torch.cuda.Stream(self.device)
-            with torch.cuda.stream(self._stream):
-                yield
-
-    def wait_for_readers(self) -> None:
-        """The allocator knows only the stream that wrote the pixels, not those that read them."""
-        if self._stream is not None:
-            torch.cuda.synchronize(self.device)
+        with self._stream.working():
+            return upload_all([pixels], self.device)[0]
 
     def hand_back(self) -> None:
-        """Freed blocks would otherwise stay reserved for a stream that is no longer used."""
         self.used = 0
-        if self._stream is not None:
-            self._stream = None
-            torch.cuda.empty_cache()
+        self._stream.close()
 
 
 def _owns_its_memory(pixels: np.ndarray) -> bool:

@@ -62,6 +62,8 @@ class Patch(NamedTuple):
     top: float = 0
     step_x: float = 1
     step_y: float = 1
+    id_range: tuple[int, int] | None = None
+    """A cached mask's least and greatest ids, which a device could tell only after a wait."""
 
 
 class Opened(Protocol):

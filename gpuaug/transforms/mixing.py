@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuaug.device.uploads import upload
 from gpuaug.plan.draws import Draws, rng
 from gpuaug.samples.nest import Path
 from gpuaug.samples.tags import ROLE, inherit
@@ -15,7 +16,7 @@ from gpuaug.transforms import arguments, batches, tiles
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.batches import LabelsGetter, Parts
 from gpuaug.transforms.containers import BatchPlan
-from gpuaug.transforms.tiles import Tile, upload
+from gpuaug.transforms.tiles import Tile
 
 
 class _Mixer(Transform):
@@ -90,8 +91,8 @@ def _on_host(labels: torch.Tensor) -> list[int] | None:
 
 
 def _weighted(labels: torch.Tensor, sources: np.ndarray, shares: np.ndarray) -> torch.Tensor:
-    rows = labels.index_select(0, upload(sources.ravel(), labels)).view(*sources.shape, -1)
-    weights = upload(shares[..., None].astype(np.float32), labels)
+    rows = labels[upload(sources, np.int64, labels.device)]
+    weights = upload(shares[..., None], np.float32, labels.device)
     return (rows * weights).sum(1).to(labels.dtype)
 
 
@@ -133,7 +134,7 @@ class MixUp(_Pairing):
         own = generator.beta(self.alpha, self.alpha, parts.count)
         changed = {}
         for path, images in parts.images.items():
-            other = upload((1 - own).astype(np.float32), images).view(-1, 1, 1, 1)
+            other = upload(1 - own, np.float32, images.device).view(-1, 1, 1, 1)
             values = images.float() if images.dtype.itemsize < 4 else images
             blend = torch.lerp(values, values.roll(1, 0), other.to(values.dtype))
             changed[path] = (blend if images.is_floating_point() else blend.round_()).to(images)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gpuaug.device.uploads import upload
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import Op, Warp, crop
 from gpuaug.samples.annotations import Boxes, Keypoints
@@ -38,11 +39,6 @@ class Tile(NamedTuple):
 
 Layout = list[list[Tile]]
 """The tiles of each output."""
-
-
-def upload(values: np.ndarray, beside: torch.Tensor) -> torch.Tensor:
-    # CUDA stages the copy before it returns. MPS may read the source after it has been freed.
-    return torch.tensor(values, device="cpu").to(beside.device, non_blocking=not beside.is_mps)
 
 
 def pasted(parts: Parts, layout: Layout) -> dict[Path, Any]:
@@ -113,7 +109,7 @@ def _points_in(tile: Tile, points: torch.Tensor, canvas: Size) -> torch.Tensor:
 
 def _kept(rows: Any, keep: np.ndarray) -> Any:
     if isinstance(rows, torch.Tensor):
-        return rows.index_select(0, upload(np.flatnonzero(keep), rows))
+        return rows.index_select(0, upload(np.flatnonzero(keep), np.int64, rows.device))
     return list(compress(rows, keep))
 
 

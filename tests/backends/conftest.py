@@ -6,9 +6,10 @@ from gpuaug.backends.choice import open_backend, resolve_device
 
 @pytest.fixture(
     params=[
-        pytest.param((name, device), id=f"{name}-{device}", marks=marks)
-        for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
-        for name in ("kornia", "dali")
+        pytest.param(("kornia", "cpu"), id="kornia-cpu"),
+        pytest.param(("dali", "cpu"), id="dali-cpu"),
+        pytest.param(("kornia", "cuda"), id="kornia-cuda", marks=pytest.mark.gpu),
+        pytest.param(("dali", "cuda"), id="dali-cuda", marks=[pytest.mark.gpu, pytest.mark.sweep]),
     ]
 )
 def open_batched(request):

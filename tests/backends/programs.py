@@ -111,9 +111,8 @@ def run(backend, samples):
     work = backend.begin(len(samples))
     for row in np.random.default_rng(0).permutation(len(samples)).tolist():
         work.add(row, samples[row])
-    failures = work.finish()
-    work.hand_over()
-    return failures
+    work.finish()
+    return work.hand_over()
 
 
 def output(job):

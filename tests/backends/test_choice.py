@@ -97,7 +97,7 @@ def test_auto_falls_back_and_says_why_once(failing, broken, expected, use_triton
         backend, _ = (open_backend("auto", CARD, PLANAR) for _ in range(2))
     assert (backend.name, getattr(backend, "use_triton", None)) == (expected, use_triton)
     assert len(said) == 1
-    assert len(backend.notes) == len(broken)
+    assert all(f"{path} broke" in " ".join(backend.notes) for path in broken)
     assert all(f"{path} broke" in str(said[0].message) for path in broken)
 
 

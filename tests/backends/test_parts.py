@@ -29,7 +29,8 @@ def test_parts_added_by_many_threads_fill_one_batch(open_batched):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work.add, range(40), samples))
     assert sum(hasattr(image, "batch") for image, _ in samples) >= 30
-    assert work.finish() == {}
+    work.finish()
+    assert work.hand_over() == {}
     for column in zip(*samples, strict=True):
         assert all(job.batch is column[0].batch for job in column)
         levels = column[0].batch.float().mean((1, 2, 3)).cpu()
@@ -55,25 +56,26 @@ def test_a_part_lets_go_of_its_sources(open_batched, kind):
         assert sum(ref() is not None for ref in alive) <= 7
 
 
-def test_an_empty_row_can_be_filled_after_the_finish(open_batched):
+def test_a_row_that_failed_can_be_added_again(open_batched):
     work, samples = open_batched().begin(3), [sample(10 * row) for row in range(3)]
     work.add(0, samples[0])
     with pytest.raises(BadSample, match="picture"):
         work.add(1, sample(1, encoded(flat(1), "PNG")[:45] + bytes(40) + b"IEND\xaeB`\x82"))
     work.add(2, samples[2])
-    assert work.finish() == {}
     work.add(1, samples[1])
-    assert work.finish() == {}
+    work.finish()
+    assert work.hand_over() == {}
     assert samples[0][1].batch[:, 0, 0, 0].tolist() == [0, 10, 20]
 
 
 def test_a_failing_function_fails_only_its_own_row(open_batched):
     def refuse_sevens(image):
-        if image.max() == 7:
+        if next(levels) == 7:
             raise ValueError("a seven")
         return image + 1
 
     jobs = [image_job(flat(level), [Call(refuse_sevens)]) for level in (5, 7, 9)]
+    levels = iter((5, 7, 9))  # Reading them from the image would wait for a card.
     failures = run(open_batched(), [[job] for job in jobs])
     assert list(failures) == [1]
     assert "a seven" in str(failures[1])

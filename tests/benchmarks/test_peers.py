@@ -20,7 +20,7 @@ GREEN, BLUE = 200, 90
         pytest.param(
             contender,
             id=f"{contender.name}-{contender.device}" + "-cached" * contender.cached,
-            marks=[pytest.mark.gpu] * (contender.device == "cuda"),
+            marks=[pytest.mark.gpu, pytest.mark.sweep] * (contender.device == "cuda"),
         )
         for contender in CONTENDERS
         if contender.augments

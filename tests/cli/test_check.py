@@ -32,7 +32,7 @@ def test_a_failure_shows_its_remedy_and_a_new_run_replaces_it(capsys, monkeypatc
     monkeypatch.setattr(
         memory,
         "examine",
-        lambda paths, _: {p: Verdict(p, status.get(p, "ok"), "why") for p in paths},
+        lambda paths, *_: {p: Verdict(p, status.get(p, "ok"), "why") for p in paths},
     )
     assert main(["check", "--device", "cpu"]) == 1
     printed = capsys.readouterr().out

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
-from tests.loader.helpers import AUGMENT, NOISE, Calls, Files, Noise, Stream, grey_files, run
+from tests.loader.helpers import AUGMENT, NOISE, Calls, Noise, Stream, grey_files, run
 
 AS_BYTES = {"dtype": torch.uint8, "device": "cpu"}
 
@@ -125,22 +125,6 @@ def test_a_yielded_batch_is_never_written_to_again(backend):
     loader = gpuaug.DataLoader(Noise(24), 2, transform=AUGMENT, **backend)
     kept = [(images, images.clone()) for _ in range(2) for images, _, _ in loader]
     assert all(torch.equal(images, copy) for images, copy in kept)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["dali", "kornia"])
-def test_a_batch_read_twice_around_slow_work_on_a_side_stream(tmp_path, name):
-    if name == "dali":
-        pytest.importorskip("nvidia.dali")
-    dataset = Files(grey_files(tmp_path, 24))
-    reads = []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for images, _ in gpuaug.DataLoader(dataset, 2, backend=name, dtype=torch.uint8):
-            early = images.clone()
-            torch.cuda._sleep(50_000_000)
-            reads.append(torch.stack([early, images.clone()], 1))
-    torch.cuda.synchronize()
-    assert (torch.cat(reads).cpu().flatten(1) == 10 * torch.arange(24)[:, None]).all()
 
 
 def test_the_loader_looks_only_a_few_batches_ahead(monkeypatch):

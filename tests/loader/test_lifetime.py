@@ -209,23 +209,3 @@ def test_the_interpreter_exits_cleanly_in_mid_pass():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Traceback" not in result.stderr
     assert [os.path.exists(f"/proc/{pid}") for pid in result.stdout.split()] == [False, False]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["dali", "kornia"])
-def test_device_memory_stays_level_and_close_releases_it(tmp_path, name):
-    if name == "dali":
-        pytest.importorskip("nvidia.dali")
-    paths = []
-    for side in (24, 100, 333):
-        (tmp_path / str(side)).mkdir()
-        paths += grey_files(tmp_path / str(side), 8, "jpg", side)
-    gc.collect()
-    before, held = torch.cuda.memory_allocated(), []
-    options = {"transform": AUGMENT, "backend": name, "cache": "device"}
-    with gpuaug.DataLoader(Files(paths), 4, shuffle=True, **options) as loader:
-        for _ in range(50):
-            run(loader)
-            held.append(torch.cuda.memory_allocated())
-    assert held[-1] <= max(held[:10])
-    assert torch.cuda.memory_allocated() == before

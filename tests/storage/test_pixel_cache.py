@@ -27,7 +27,7 @@ from tests.storage.helpers import (
 
 ENTRY = 24 * 32 * 3 + ENTRY_OVERHEAD
 # A device that is not the host, and that every machine has.
-META = torch.device("meta")
+CARD = torch.device("cuda", 0)
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def test_max_side_antialiases_as_pillow_does(dtype, top):
     patch = image.patch()
     expected = PIL.Image.fromarray(plane.astype("f4")).resize((30, 20), PIL.Image.BILINEAR)
     assert (image.header.height, image.header.width, patch.pixels.dtype) == (61, 90, dtype)
-    assert patch[1:] == (0, 0, 3, 61 / 20)
+    assert patch[1:5] == (0, 0, 3, 61 / 20)
     # Bytes are rounded after each of the two directions.
     np.testing.assert_allclose(patch.pixels[..., 0], expected, atol=1 if dtype != "f4" else 0.01)
 
@@ -188,35 +188,38 @@ def test_max_side_takes_the_nearest_label_and_never_enlarges():
     assert pixels_of(Store(Cache(max_side=30)), row, LABELS).shape == (1, 9, 1)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("ram", "hits"), [(None, 2), (3 * ENTRY, 5)])
 def test_the_device_fills_first_and_ram_only_if_asked(paths, ram, hits):
-    store = Store(Cache(device=2 * ENTRY, ram=ram), META)
+    store = Store(Cache(device=2 * ENTRY, ram=ram), CARD)
     one_pass(store, paths)
     second = one_pass(store, paths)
     assert [isinstance(pixels, torch.Tensor) for pixels in second] == [True] * 2 + [False] * 6
     assert (second[0].device, second[0].shape, second[0].is_contiguous()) == (
-        META,
+        CARD,
         (24, 32, 3),
         True,
     )
     assert store.counters().cache_hits == hits
 
 
+@pytest.mark.gpu
 def test_sixteen_bit_pixels_are_cached_on_the_host():
-    store, data = Store("device", META), npy(np.full((4, 4), 40000, np.uint16))
+    store, data = Store("device", CARD), npy(np.full((4, 4), 40000, np.uint16))
     assert [pixels_of(store, data, UNCHANGED)[0, 0, 0] for _ in range(2)] == [40000] * 2
     assert store.counters().cache_hits == 1
 
 
+@pytest.mark.gpu
 def test_running_out_of_device_memory_ends_admission(paths, monkeypatch):
-    store, attempts = Store("device", META), []
+    store, attempts = Store("device", CARD), []
     pixels_of(store, paths[0])
 
     def exhausted(*_):
         attempts.append(1)
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(torch.Tensor, "to", exhausted)
+    monkeypatch.setattr(shelves, "upload_all", exhausted)
     np.testing.assert_array_equal(one_pass(store, paths)[1:], [noise(n) for n in range(1, 8)])
     assert (len(attempts), store.counters().cache_hits, store.counters().cached_bytes) == (
         1,
@@ -229,7 +232,7 @@ def test_running_out_of_device_memory_ends_admission(paths, monkeypatch):
 def test_pixels_on_a_card_are_ready_on_any_stream_and_are_freed(paths):
     gc.collect()
     before = torch.cuda.memory_allocated()
-    store = Store("device", torch.device("cuda", 0))
+    store = Store("device", CARD)
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):
             copies = [pixels.cpu().numpy() for pixels in one_pass(store, paths)]

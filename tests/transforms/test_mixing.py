@@ -3,7 +3,6 @@ import io
 import numpy as np
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torchvision.transforms import v2
 
@@ -232,28 +231,27 @@ def test_a_mixer_in_transform_is_refused_with_the_remedy(make):
         gpuaug.DataLoader(classes(), transform=make(), **CPU)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("labels_on", ["cpu", "cuda"])
 @pytest.mark.parametrize("mixer", [T.MixUp, T.CutMix, T.Mosaic])
-def test_nothing_waits_for_the_device(mixer, monkeypatch):
-    step = mixer(num_classes=5)
-    images, labels = step(torch.empty(4, 3, *SIZE, device="meta"), torch.arange(4))
-    assert (images.device.type, labels.device.type) == ("meta", "cpu")
-    # Outside a loader the generator's seed is read from a tensor, which would be fake.
-    monkeypatch.setattr("gpuaug.transforms.mixing.rng", np.random.default_rng)
-    with FakeTensorMode():
-        labels = torch.empty(4, dtype=torch.int64, device="cuda")
-        images, labels = step(torch.empty(4, 3, *SIZE, device="cuda"), labels)
-    assert (images.device.type, labels.device.type, labels.shape) == ("cuda", "cuda", (4, 5))
+def test_a_card_gives_the_cpus_mixture(mixer, labels_on):
+    images, labels, results = torch.rand(4, 3, *SIZE), torch.arange(4), []
+    for batch in ((images, labels), (images.cuda(), labels.to(labels_on))):
+        torch.manual_seed(0)
+        results.append(mixer(num_classes=5)(*batch))
+    assert [part.device.type for part in results[1]] == ["cuda", labels_on]
+    torch.testing.assert_close([part.cpu() for part in results[1]], list(results[0]))
 
 
-def test_mosaic_reads_nothing_back_from_instance_masks():
-    images, targets = load([detection(number) for number in range(4)])
-    on_device = [masks.to("meta") for masks in targets["masks"]]
-    for moved, masks in zip(on_device, targets["masks"], strict=True):
-        vars(moved).update(vars(masks))
-    _, mixed = T.Mosaic()(images.to("meta"), targets | {"masks": on_device})
-    assert [(len(masks), masks.is_meta) for masks in mixed["masks"]] == [
-        (len(boxes), True) for boxes in mixed["boxes"]
-    ]
+@pytest.mark.gpu
+def test_mosaic_carries_instance_masks_on_a_card():
+    samples = [detection(number) for number in range(4)]
+    (_, found), (_, expected) = (
+        next(iter(gpuaug.DataLoader(samples, 4, batch_transform=T.Mosaic(), seed=0, device=device)))
+        for device in ("cuda", "cpu")
+    )
+    assert all(masks.is_cuda for masks in found["masks"])
+    torch.testing.assert_close(found["masks"], expected["masks"], check_device=False)
 
 
 def test_the_loaders_notes_on_a_batch_can_be_saved_and_loaded():

@@ -18,14 +18,14 @@ from pathlib import Path
 
 import torch
 
-from gpuaug._machine import home
-from gpuaug.backends.checks.verdicts import Verdict, examine
+from gpuaug._machine import home, ranks_on_this_machine, usable_cores
+from gpuaug.backends.checks.verdicts import TIMING, Verdict, examine, passed_in
 
 _PACKAGES = (
     "gpuaug", "numpy", "numba", "pillow", "kornia", "triton",
     "nvidia-dali-cuda120", "nvidia-dali-cuda130",
 )  # fmt: skip
-_DECODER_SETTINGS = ("GPUAUG_DALI_HARDWARE_LOAD", "GPUAUG_DALI_HUFFMAN_THRESHOLD")
+_SETTINGS = ("GPUAUG_DALI_HARDWARE_LOAD", "GPUAUG_DALI_HUFFMAN_THRESHOLD", "GPUAUG_TRITON")
 _LONGEST_WAIT_SECONDS = 360
 
 # Undecided verdicts last only as long as the process, as do all where no file can be written.
@@ -40,13 +40,14 @@ def describe(device: torch.device) -> dict[str, str]:
             facts[package] = metadata.version(package)
     facts["system"] = f"{platform.system()} {platform.mac_ver()[0]} {platform.machine()}"
     facts["system"] = " ".join(facts["system"].split())
+    facts["cores"] = str(max(1, usable_cores() // ranks_on_this_machine()))
     facts["device"] = device.type
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         facts["device"] = f"{card.name} (sm_{card.major}{card.minor})"
         facts["driver"] = _driver()
         facts["C compiler"] = os.environ.get("CC") or _compiler()
-    return facts | {name: os.environ[name] for name in _DECODER_SETTINGS if name in os.environ}
+    return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 
 def verdicts_on(
@@ -61,14 +62,18 @@ def verdicts_on(
     if afresh or not known.keys() >= set(paths):
         with _one_rank_at_a_time(file):
             known |= _read(file)  # Another rank may have run the check meanwhile.
-            known |= examine([path for path in paths if afresh or path not in known], device)
+            wanted = [path for path in paths if afresh or path not in known]
+            known |= examine(wanted, device, set(passed_in(known)) - set(wanted))
+            if any(known[path].status == "undecided" for path in paths) and TIMING in wanted:
+                # It lacks a route that may yet pass, so it must not outlast this process.
+                known[TIMING] = known[TIMING]._replace(status="undecided")
             _write(file, facts, known)
     return {path: known[path] for path in paths}
 
 
 def _read(file: Path) -> dict[str, Verdict]:
     try:
-        verdicts = [Verdict(*entry) for entry in json.loads(file.read_text())["verdicts"]]
+        verdicts = [Verdict.from_json(entry) for entry in json.loads(file.read_text())["verdicts"]]
         return {v.path: v for v in verdicts if v.status in ("ok", "failed")}
     except (OSError, ValueError, TypeError, KeyError):  # None yet, or damaged.
         return {}

@@ -8,17 +8,22 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+
+from gpuaug.backends.routes import Timing
 
 Status = Literal["ok", "failed", "missing", "undecided"]
 """A "missing" path is not installed. An "undecided" one met a busy card or ran out of time."""
 
 MARK = "gpuaug-verdict "
 """Starts the probe's own lines, among whatever the libraries print."""
+
+TIMING = "timing"
+"""Not a path, but asked for and remembered like one: the timing of the paths that passed."""
 
 # The first check also compiles the decoders and kernels, perhaps on two slow cores.
 _PATIENCE_SECONDS = 300
@@ -39,12 +44,18 @@ class Verdict(NamedTuple):
     path: str
     status: Status
     detail: str
+    timings: Sequence[Timing] = ()
+
+    @classmethod
+    def from_json(cls, entry: Sequence[Any]) -> Verdict:
+        verdict = cls(*entry)
+        return verdict._replace(timings=tuple(Timing(*timing) for timing in verdict.timings))
 
     @property
     def remedy(self) -> str:
         if self.status == "undecided":
             return "Run `gpuaug check` when the device is free."
-        return "" if self.status == "ok" else _REMEDIES[self.path]
+        return "" if self.status == "ok" else _REMEDIES.get(self.path, "")
 
     def __str__(self) -> str:
         return f"{self.path}: {self.detail.rstrip('.')}. {self.remedy}".strip()
@@ -60,25 +71,36 @@ def absence(path: str) -> Verdict | None:
     return Verdict(path, "missing", f"{_MODULES[path]} is not installed")
 
 
-def examine(paths: Sequence[str], device: torch.device) -> dict[str, Verdict]:
-    """Check each path afresh. They share a subprocess until one fails, which may poison it."""
+def passed_in(verdicts: Mapping[str, Verdict]) -> list[str]:
+    return [path for path, verdict in verdicts.items() if verdict.status == "ok"]
+
+
+def examine(
+    paths: Sequence[str], device: torch.device, passed: Collection[str] = ()
+) -> dict[str, Verdict]:
+    """Check each path afresh. They share a subprocess until one fails, which may poison it.
+
+    `passed` are other paths, which are known to be sound.
+    """
     verdicts = {path: verdict for path in paths if (verdict := absence(path))}
     while left := [path for path in paths if path not in verdicts]:
-        verdicts |= {verdict.path: verdict for verdict in _probe(left, device)}
+        found = _probe(left, device, [*passed, *passed_in(verdicts)])
+        verdicts |= {verdict.path: verdict for verdict in found}
     return {path: verdicts[path] for path in paths}
 
 
-def _command(paths: Sequence[str], device: torch.device) -> list[str]:
-    return [sys.executable, "-P", "-m", "gpuaug.backends.checks.probe", str(device), *paths]
+def _command(paths: Sequence[str], device: torch.device, passed: Collection[str]) -> list[str]:
+    probe = [sys.executable, "-P", "-m", "gpuaug.backends.checks.probe"]
+    return [*probe, str(device), ",".join(passed), *paths]
 
 
-def _probe(paths: Sequence[str], device: torch.device) -> list[Verdict]:
+def _probe(paths: Sequence[str], device: torch.device, passed: Collection[str]) -> list[Verdict]:
     """Verdicts on the first of `paths`, and on as many more as one subprocess reaches."""
     # The subprocess must import what this process has imported, wherever that came from.
     places = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[3])]
     try:
         ended = subprocess.run(
-            _command(paths, device),
+            _command(paths, device, passed),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(places)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -96,12 +118,16 @@ def _probe(paths: Sequence[str], device: torch.device) -> list[Verdict]:
         return found
     # A crash on the way out would end the user's run in the same way.
     at = min(len(found), len(paths) - 1)
-    return [*found[:at], _crash(paths[at], ended.returncode, ended.stderr)]
+    crash = _crash(paths[at], ended.returncode, ended.stderr)
+    # The timing runs every path, so they are checked again without it to see whose fault it was.
+    return [crash] if crash.path == TIMING else [*found[:at], crash]
 
 
 def _parse(output: bytes) -> list[Verdict]:
     lines = output.decode(errors="replace").splitlines()
-    return [Verdict(*json.loads(line[len(MARK) :])) for line in lines if line.startswith(MARK)]
+    return [
+        Verdict.from_json(json.loads(line[len(MARK) :])) for line in lines if line.startswith(MARK)
+    ]
 
 
 def _crash(path: str, code: int, errors: bytes) -> Verdict:

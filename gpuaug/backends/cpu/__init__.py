@@ -11,6 +11,8 @@ from gpuaug._errors import BadSample
 from gpuaug.backends.cpu.buffers import BufferPool
 from gpuaug.backends.cpu.layout import Pixels
 from gpuaug.backends.cpu.render import render
+from gpuaug.device.streams import DeviceStream, takes_any_thread
+from gpuaug.device.uploads import staging, to_device
 from gpuaug.plan.program import Resample
 from gpuaug.samples.jobs import Job
 
@@ -23,7 +25,7 @@ class CpuBackend:
     def __init__(self, device: torch.device, memory_format: torch.memory_format) -> None:
         self.device, self.memory_format = device, memory_format
         self.notes: list[str] = []
-        self.pool = BufferPool()
+        self.pool, self.stream = BufferPool(), DeviceStream(device)
 
     def begin(self, rows: int) -> _Work:
         return _Work(self, rows)
@@ -39,8 +41,15 @@ class CpuBackend:
             route.append(("upload", f"one copy of the batch to {self.device}"))
         return route
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Memory on the host to render into. For a card it is pinned, and torch reuses it."""
+        if self.device.type == "cuda":
+            return staging(shape, dtype, self.device)
+        return self.pool.tensor(shape, dtype)
+
     def close(self) -> None:
         self.pool = BufferPool()
+        self.stream.close()
 
 
 class _Column:
@@ -50,9 +59,9 @@ class _Column:
         self.form = (job.program.channels, job.program.size, job.dtype)
         channels, (height, width), dtype = self.form
         if backend.memory_format == torch.channels_last and not job.program.labels:
-            batch = backend.pool.tensor((rows, height, width, channels), dtype).permute(0, 3, 1, 2)
+            batch = backend.empty((rows, height, width, channels), dtype).permute(0, 3, 1, 2)
         else:
-            batch = backend.pool.tensor((rows, channels, height, width), dtype)
+            batch = backend.empty((rows, channels, height, width), dtype)
         self.batch, self._address = batch, batch.data_ptr()
         self._sample, plane, row, pixel = (stride * dtype.itemsize for stride in batch.stride())
         self._layout = (height, width, channels, row, pixel, plane)
@@ -67,6 +76,7 @@ class _Work:
         self._backend, self._rows = backend, rows
         self._columns: dict[Hashable, _Column] = {}
         self._jobs: list[Job] = []
+        self._uploaded: list[torch.Tensor] = []
         self._lock = threading.Lock()
 
     def add(self, row: int, jobs: Sequence[Job]) -> float:
@@ -89,16 +99,26 @@ class _Work:
             return _Column(job, 1, self._backend).place(job, 0)
         return column.place(job, row)
 
-    def finish(self) -> dict[int, BadSample]:
+    def finish(self) -> None:
+        if takes_any_thread(self._backend.device):
+            self._upload()
+
+    def hand_over(self) -> dict[int, BadSample]:
+        self._upload()
+        self._backend.stream.hand_over(self._uploaded)
         return {}
 
-    def hand_over(self) -> None:
-        device = self._backend.device
-        if device.type != "cpu":
-            batches = {id(job.batch): job.batch for job in self._jobs}
-            uploaded = {key: batch.to(device) for key, batch in batches.items()}
-            for job in self._jobs:
-                job.batch = uploaded[id(job.batch)]
+    def _upload(self) -> None:
+        device, jobs, self._jobs = self._backend.device, self._jobs, []
+        if device.type == "cpu" or not jobs:
+            return
+        batches = {id(job.batch): job.batch for job in jobs}
+        with self._backend.stream.working():
+            uploaded = {key: to_device(batch, device) for key, batch in batches.items()}
+        for job in jobs:
+            job.batch = uploaded[id(job.batch)]
+        self._columns = {}
+        self._uploaded += uploaded.values()
 
 
 _ALONE = CpuBackend(torch.device("cpu"), torch.contiguous_format)

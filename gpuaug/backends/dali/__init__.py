@@ -5,8 +5,8 @@ Whatever DALI lacks continues in the kornia backend, on the same device.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from gpuaug.backends.dali.feeds import feeds, reach_of
 from gpuaug.backends.dali.graph import Variant, define
 from gpuaug.backends.dali.pool import PipelinePool, RunFailed
 from gpuaug.backends.dali.scans import needs_host
-from gpuaug.backends.dali.settings import read_settings
+from gpuaug.backends.dali.settings import Settings, read_settings
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.backends.kornia.warp import paint
 from gpuaug.backends.outputs import Outputs, Task
@@ -40,14 +40,15 @@ class DaliBackend:
         memory_format: torch.memory_format,
         rest: KorniaBackend | None = None,
         takes_pixels: bool = True,
+        settings: Settings | None = None,
     ) -> None:
         self.device, self.memory_format = device, memory_format
-        self._settings = read_settings()
+        self._settings = settings or read_settings()
         self._rest = rest or KorniaBackend(device, memory_format)
         self._takes_pixels = takes_pixels
         self._has_stood_in = False
         self._pool = PipelinePool(device, self._settings)
-        self.lane, self.notes = self._rest.lane, self._rest.notes
+        self.stream, self.notes = self._rest.stream, self._rest.notes
         self.part_bytes = self._settings.part_bytes
         self.waiting_threads = self._settings.pipelines
 
@@ -97,9 +98,7 @@ class DaliBackend:
                 unfinished += self._run_group(
                     group[start : start + outputs.rows], outputs, failures
                 )
-        # DALI's tensors stay in `tasks` until the device has read them.
-        tasks[:] = sorted(unfinished, key=lambda task: task.row)
-        return failures | self._rest.run(tasks, outputs)
+        return failures | self._rest.run(sorted(unfinished, key=lambda task: task.row), outputs)
 
     def _group_key(self, task: Task) -> Hashable | None:
         """Tasks with equal keys share a run. None is for those that DALI has no part in."""
@@ -138,16 +137,18 @@ class DaliBackend:
         images = self._pool.run(variant, feeds(variant, tasks), outputs.rows)
         for task in tasks if variant.encoded else ():
             del task.job.source
-        if variant.reach != "cut" and _is_whole_column(tasks, outputs.rows, images):
-            batch = torch.from_dlpack(images.as_tensor())
-            batch = batch.permute(0, 3, 1, 2) if variant.channels_last else batch
+        if variant.reach != "cut" and _is_whole_column(tasks, outputs.rows):
+            outputs.place(tasks)
+            batch = tasks[0].job.batch
+            self._pool.copy(images, batch)
             paint(batch, [task.first for task in tasks], finite=True)
-            outputs.adopt(tasks, batch)
             return []
-        if images.is_dense_tensor():
-            pictures = torch.from_dlpack(images.as_tensor()).unbind()
-        else:
-            pictures = tuple(torch.from_dlpack(images[at]) for at in range(len(tasks)))
+        shapes = images.shape()
+        sizes = list(map(math.prod, shapes))
+        dtype = torch.uint8 if variant.reach == "cut" else torch.float32
+        values = torch.empty(sum(sizes), dtype=dtype, device=self.device)
+        self._pool.copy(images, values)
+        pictures = map(torch.Tensor.view, values.split(sizes), shapes)
         return [_remainder(*pair, variant) for pair in zip(tasks, pictures, strict=True)]
 
     def _variant(self, tasks: Sequence[Task]) -> Variant:
@@ -174,8 +175,8 @@ def _is_usual(dtype: np.dtype, channels: int) -> bool:
     return dtype == np.uint8 and 0 < channels <= _MOST_CHANNELS
 
 
-def _is_whole_column(tasks: Sequence[Task], rows: int, images: Any) -> bool:
-    """Whether DALI's own tensor can be the batch."""
+def _is_whole_column(tasks: Sequence[Task], rows: int) -> bool:
+    """Whether DALI's output is the batch as it stands, but for its borders."""
     size = tasks[0].first.size
     return (
         len(tasks) == rows
@@ -185,7 +186,6 @@ def _is_whole_column(tasks: Sequence[Task], rows: int, images: Any) -> bool:
         )
         and tasks[0].job.column is not None
         and tasks[0].job.dtype == torch.float32
-        and images.is_dense_tensor()
     )
 
 

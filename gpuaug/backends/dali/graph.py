@@ -41,7 +41,7 @@ def define(
         device_id=device_id,
         # Batches overlap by taking two pipelines, so that a failure costs only its own batch.
         prefetch_queue_depth=1,
-        # The other executor overwrites its outputs, which belong to the user.
+        # Only this executor hands its outputs over on a stream of ours.
         exec_dynamic=True,
         seed=0,
     )

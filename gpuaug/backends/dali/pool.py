@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import threading
 import weakref
@@ -51,11 +52,11 @@ class PipelinePool:
         return not self._closed and self._process == os.getpid()
 
     def run(self, variant: Variant, inputs: dict[str, Any], capacity: int) -> Any:
-        """One batch's TensorList, complete on the device."""
+        """One batch's TensorList. On a card, it is made and freed in the current stream's order."""
         with self._turns:
             pipeline = self._borrow(variant, capacity)
             try:
-                (images,) = pipeline.run(**inputs)
+                (images,) = pipeline.run(self._stream(), **inputs)
             except Exception as error:
                 _alive.discard(pipeline)
                 raise RunFailed(f"DALI failed to run a batch. {gist(error)}") from error
@@ -64,6 +65,24 @@ class PipelinePool:
         if self._closed:
             _drop_all(self._idle)
         return images
+
+    def copy(self, images: Any, target: torch.Tensor) -> None:
+        """Write the pictures of a run, one after another, to `target`.
+
+        Sharing them through DLPack would have DALI synchronise the whole device for each.
+        """
+        if sum(map(math.prod, images.shape())) != target.numel():
+            raise RunFailed(f"DALI gave {images.shape()} for a batch of {tuple(target.shape)}.")
+        address = ctypes.c_void_p(target.data_ptr())
+        if (stream := self._stream()) is None:
+            images.copy_to_external(address)
+        else:
+            images.copy_to_external(address, stream, non_blocking=True)
+
+    def _stream(self) -> ctypes.c_void_p | None:
+        if self._device.type != "cuda":
+            return None
+        return ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
 
     def close(self) -> None:
         was_usable, self._closed = self.usable, True

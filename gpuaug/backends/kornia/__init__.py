@@ -10,10 +10,10 @@ import torch
 from gpuaug._errors import BadSample, warn_once
 from gpuaug.backends.kornia import fused
 from gpuaug.backends.kornia.rounds import Underway, run_rounds
-from gpuaug.backends.lane import Lane
 from gpuaug.backends.outputs import Outputs, Task
 from gpuaug.backends.parts import PartedWork, decoded, gist
-from gpuaug.backends.transfer import upload_all
+from gpuaug.device.streams import DeviceStream
+from gpuaug.device.uploads import upload_all
 from gpuaug.plan.program import Resample
 from gpuaug.samples.jobs import Job
 
@@ -32,7 +32,7 @@ class KorniaBackend:
         self.device, self.memory_format, self.use_triton = device, memory_format, use_triton
         self.waiting_threads = 0 if device.type == "cpu" else 1
         self.notes: list[str] = []
-        self.lane = Lane(device)
+        self.stream = DeviceStream(device)
         self._refused: set[fused.Form] = set()
 
     def begin(self, rows: int) -> PartedWork:
@@ -50,7 +50,7 @@ class KorniaBackend:
         return route
 
     def close(self) -> None:
-        self.lane.close()
+        self.stream.close()
 
     def prepare(self, row: int, job: Job) -> Task:
         return decoded(row, job)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from gpuaug.backends.kornia.fixed_point import fixed, from_first_centre
 from gpuaug.backends.outputs import Task
-from gpuaug.backends.transfer import send, upload
+from gpuaug.device.uploads import send, upload_all
 from gpuaug.plan.colour import Colour
 from gpuaug.plan.geometry import IDENTITY
 from gpuaug.plan.program import Resample
@@ -27,6 +28,7 @@ _LARGEST_SHRINK = 32
 # CUDA's limit on a grid's second axis.
 _MOST_PICTURES = 65535
 _NO_COLOUR = (0.0,) * 12
+_TABLE_TYPES = np.dtype(np.int64), np.dtype(np.float32)
 # Neither Triton's compiler nor its interpreter is meant for several threads.
 _launching = threading.Lock()
 
@@ -138,13 +140,7 @@ def _launch(
 ) -> None:
     from gpuaug.backends.kornia import kernels
 
-    records: list[float] = []
-    borders: list[float] = []
-    for step, place in zip(steps, places, strict=True):
-        records += _record(step, place, len(borders))
-        for to_frame, bounds, fill in step.borders:
-            borders += (*to_frame, *bounds, *(fill * 3)[:3])
-    table = upload(records + borders, np.float64, like.device)
+    whole, real = upload_all(_tables(steps, places), like.device, _TABLE_TYPES)
     tiles = max(
         -(-height // (TILE // _TILE_WIDTH)) * -(-width // _TILE_WIDTH)
         for height, width in {step.size for step in steps}
@@ -152,9 +148,30 @@ def _launch(
     grid = tiles, len(steps)
     with _launching:
         if form.inputs:
-            kernels.images[grid](table, like, *form[1:], channels_last, TILE)
+            kernels.images[grid](whole, real, like, *form[1:], channels_last, TILE)
         else:
-            kernels.labels[grid](table, like, TILE)
+            kernels.labels[grid](whole, real, like, TILE)
+
+
+def _tables(steps: Sequence[Resample], places: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    """The kernels' table with its coordinates in fixed point, and as it is."""
+    from gpuaug.backends.kornia.kernels import BORDER, BOUNDS, COLOUR, FILL, MATRIX, RECORD, X_AXIS
+
+    rows: list[float] = []
+    sides: list[float] = []
+    for step, place in zip(steps, places, strict=True):
+        rows += _record(step, place, len(sides) // BORDER.value)
+        for to_frame, bounds, fill in step.borders:
+            sides += (*to_frame, *bounds, *(fill * 3)[:3])
+    real = np.array(rows + sides, np.float64)
+    whole = np.nan_to_num(real).clip(-(2.0**63), 2.0**62)
+    records = whole[: len(rows)].reshape(-1, RECORD.value)
+    borders = whole[len(rows) :].reshape(-1, BORDER.value)
+    for matrices in (records[:, MATRIX.value : COLOUR.value], borders[:, : BOUNDS.value]):
+        matrices[:] = from_first_centre(matrices).reshape(-1, 6)
+    for coordinates in (records[:, X_AXIS.value : COLOUR.value], borders[:, : FILL.value]):
+        coordinates[:] = fixed(coordinates)
+    return [whole, real]
 
 
 def _record(step: Resample, place: tuple[int, ...], first_border: int) -> tuple[float, ...]:
@@ -162,12 +179,13 @@ def _record(step: Resample, place: tuple[int, ...], first_border: int) -> tuple[
     left, top, right, bottom = step.window
     x0, y0, x1, y1 = step.region
     height, width = step.middle
+    across, down = (x1 - x0) / width, (y1 - y0) / height
     return (
         *place, *step.size,
         step.interpolation != "bilinear", step.filter is not None, step.ceiling or 0,
         first_border, len(step.borders),
-        x0, (x1 - x0) / width, width, right - left,
-        y0, (y1 - y0) / height, height, bottom - top,
+        x0 + across / 2, across, width - 1, right - left,
+        y0 + down / 2, down, height - 1, bottom - top,
         *(step.matrix or IDENTITY),
         *(_colour_rows(step.colour) if step.colour else _NO_COLOUR),
     )  # fmt: skip

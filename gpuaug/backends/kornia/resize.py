@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from gpuaug.backends.taps import filter_taps
-from gpuaug.backends.transfer import upload_all
+from gpuaug.device.uploads import upload_all
 from gpuaug.plan.program import Resample
 
 

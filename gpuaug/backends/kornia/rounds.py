@@ -15,7 +15,7 @@ from gpuaug.backends import outputs, sampling
 from gpuaug.backends.kornia.resize import middles
 from gpuaug.backends.kornia.warp import paint, picks_pixels, warp
 from gpuaug.backends.pixels import run_pixel_op
-from gpuaug.backends.transfer import upload
+from gpuaug.device.uploads import upload
 from gpuaug.plan.colour import Colour
 from gpuaug.plan.ops import Displace
 from gpuaug.plan.pixel_ops import Call

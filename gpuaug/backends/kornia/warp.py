@@ -12,14 +12,10 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from gpuaug.backends import sampling
-from gpuaug.backends.transfer import upload
+from gpuaug.backends.kornia.fixed_point import BITS, fixed, from_first_centre
+from gpuaug.device.uploads import upload
 from gpuaug.plan.geometry import IDENTITY, Matrix, Size, moves_whole_pixels, projective
 from gpuaug.plan.program import FAR, HORIZON, NEAREST_BIAS, Border, Resample
-
-# Nearest sampling counts in 2**-32 of a pixel: float32 would pick other pixels of a wide image
-# than the CPU does, and MPS has no float64.
-_FRACTION_BITS = 32
-_LARGEST_FIXED = 2.0**29
 
 
 def warp(middles: Sequence[Tensor], steps: Sequence[Resample], finite: bool) -> Tensor:
@@ -96,7 +92,7 @@ def _bilinear(middles: Sequence[Tensor], matrices: Sequence[Matrix], size: Size)
 def _points(matrices: Sequence[Matrix], size: Size, device: torch.device) -> tuple[Tensor, Tensor]:
     """Where the matrices take each pixel's centre, as (B, *size) float32 x and y."""
     rows = 3 if max(map(len, matrices)) == 9 else 2
-    table = _from_first_centre([projective(matrix)[: 3 * rows] for matrix in matrices])
+    table = from_first_centre([projective(matrix)[: 3 * rows] for matrix in matrices])
     x, y, *divisor = _planes(upload(table, np.float32, device), size)
     if not divisor:
         return x, y
@@ -114,24 +110,13 @@ def _whole_points(
         x, y = _points(matrices, size, device)
         return sampling.floor_to_index(x + NEAREST_BIAS), sampling.floor_to_index(y + NEAREST_BIAS)
     x, y = _fixed_points(matrices, size, device)
-    return x >> _FRACTION_BITS, y >> _FRACTION_BITS
+    return x >> BITS, y >> BITS
 
 
 def _fixed_points(matrices: Sequence[Matrix], size: Size, device: torch.device) -> list[Tensor]:
-    table = _from_first_centre(matrices)
+    table = from_first_centre(matrices)
     table[:, :, 2] += NEAREST_BIAS
-    return _planes(upload(_fixed(table), np.int64, device), size)
-
-
-def _fixed(values: np.ndarray) -> np.ndarray:
-    return np.rint(values.clip(-_LARGEST_FIXED, _LARGEST_FIXED) * 2.0**_FRACTION_BITS)
-
-
-def _from_first_centre(matrices: Sequence[Matrix]) -> np.ndarray:
-    """(B, rows, 3) matrices that take a pixel's index rather than its centre."""
-    table = np.array(matrices, np.float64).reshape(len(matrices), -1, 3)
-    table[:, :, 2] += 0.5 * (table[:, :, 0] + table[:, :, 1])
-    return table
+    return _planes(upload(fixed(table), np.int64, device), size)
 
 
 def _planes(table: Tensor, size: Size) -> list[Tensor]:
@@ -156,6 +141,6 @@ def _inside(borders: Sequence[Border], size: Size, device: torch.device) -> Tens
         bounds = upload(table - NEAREST_BIAS, np.float32, device)
     else:
         u, v = _fixed_points(matrices, size, device)
-        bounds = upload(_fixed(table), np.int64, device)
+        bounds = upload(fixed(table), np.int64, device)
     left, top, right, bottom = bounds[:, :, None, None].unbind(1)
     return (u >= left) & (u < right) & (v >= top) & (v < bottom)

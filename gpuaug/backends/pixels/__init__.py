@@ -37,9 +37,7 @@ def run_pixel_op(pixels: torch.Tensor, ops: Sequence[PixelOp]) -> torch.Tensor:
 
     The ops are bound and have equal `group_key()`. Nothing here waits for the device.
     """
-    # A subclass, such as a fake tensor, may have no memory for Numba to read.
-    on_host = pixels.is_cpu and type(pixels) is torch.Tensor
-    result = _host().run(pixels, ops) if on_host else None
+    result = _host().run(pixels, ops) if pixels.is_cpu else None
     return run_in_torch(pixels, ops) if result is None else result
 
 

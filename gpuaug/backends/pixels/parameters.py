@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+
+from gpuaug.device import uploads
 
 
 def upload(rows: Sequence[Sequence[float]], pixels: torch.Tensor) -> torch.Tensor:
-    """(B, N) float32 beside `pixels`, in one copy that the host does not wait for."""
-    table = torch.tensor(rows, dtype=torch.float32, device="cpu")
-    # CUDA stages the copy before it returns. MPS may read the source after it has been freed.
-    return table.to(pixels.device, non_blocking=pixels.device.type != "mps")
+    """(B, N) float32 beside `pixels`."""
+    return uploads.upload(rows, np.float32, pixels.device)
 
 
 def columns(rows: Sequence[Sequence[float]], pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:

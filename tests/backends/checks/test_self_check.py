@@ -27,7 +27,9 @@ def probe_acts(monkeypatch):
     """Has the subprocess run a line of code in place of each path's check."""
     acts = {}
     command = [sys.executable, "-c", STAND_IN, MARK]
-    monkeypatch.setattr(verdicts, "_command", lambda paths, _: [*command, json.dumps(acts), *paths])
+    monkeypatch.setattr(
+        verdicts, "_command", lambda paths, *_: [*command, json.dumps(acts), *paths]
+    )
     monkeypatch.setattr(verdicts, "_MODULES", {})
     return acts
 
@@ -53,6 +55,13 @@ def test_a_crash_at_exit_is_a_failure(probe_acts):
     assert statuses(examine(["kornia", "dali"], CPU)) == ["ok", "failed"]
 
 
+def test_a_crash_in_the_timing_fails_no_path_but_one_that_crashes_alone_too(probe_acts):
+    probe_acts["timing"] = "os.abort()"
+    assert statuses(examine(["kornia", "dali", "timing"], CPU)) == ["ok", "ok", "failed"]
+    probe_acts.update(timing="", dali="import atexit; atexit.register(os.abort)")
+    assert statuses(examine(["kornia", "dali", "timing"], CPU)) == ["ok", "failed", "failed"]
+
+
 @pytest.mark.parametrize("act", ["time.sleep(60)", "os.kill(os.getpid(), signal.SIGKILL)"])
 def test_a_hang_or_a_kill_decides_nothing(probe_acts, monkeypatch, act):
     monkeypatch.setattr(verdicts, "_PATIENCE_SECONDS", 2)
@@ -67,6 +76,7 @@ def test_a_hang_or_a_kill_decides_nothing(probe_acts, monkeypatch, act):
         ("_recolour", lambda real: lambda *a: real(*a) * torch.nan, "nan/255"),
         ("warp", lambda real: lambda *a: real(*a).roll(1, 3), "the CPU's"),
         ("paint", lambda real: lambda p, *a: p.is_floating_point() and real(p, *a), "CPU's ids"),
+        ("run_pixel_op", lambda real: lambda pixels, ops: pixels, "recoloured"),
         ("middles", lambda real: lambda *a: 1 / 0, "ZeroDivisionError"),
     ],
 )
@@ -90,7 +100,7 @@ def examined(monkeypatch, tmp_path):
     """The paths checked so far. "dali" fails, and "triton" is undecided."""
     paths = []
 
-    def examine(wanted, device):
+    def examine(wanted, device, passed):
         time.sleep(0.2 if wanted else 0)
         paths.extend(wanted)
         status = {"dali": "failed", "triton": "undecided"}
@@ -107,10 +117,10 @@ def in_a_new_process(paths):
 
 
 def test_only_decided_verdicts_outlast_the_process(examined):
-    paths = ["kornia", "triton", "dali"]
+    paths = ["kornia", "triton", "dali", "timing"]
     first = memory.verdicts_on(paths, CPU)
     assert memory.verdicts_on(paths, CPU) == in_a_new_process(paths) == first
-    assert examined == [*paths, "triton"]
+    assert examined == [*paths, "triton", "timing"]
 
 
 def test_a_new_version_or_a_damaged_record_checks_again(examined, monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ from nvidia.dali import Pipeline
 
 from gpuaug import GpuaugWarning
 from gpuaug._errors import BadSample
-from gpuaug.backends.dali import DaliBackend, pool
+from gpuaug.backends.dali import DaliBackend, graph, pool
 from gpuaug.backends.dali.scans import needs_host
 from gpuaug.backends.dali.settings import read_settings
 from gpuaug.plan.ops import crop
@@ -66,22 +66,20 @@ def with_bad_table(data):
     return data[:at] + b"\x33" + data[at + 1 :]
 
 
-def test_plain_jpegs_never_meet_the_host_and_are_handed_over_uncopied(dali, monkeypatch):
-    exported, from_dlpack = [], torch.from_dlpack
-    monkeypatch.setattr(torch, "from_dlpack", lambda t: exported.append(t) or from_dlpack(t))
+def test_plain_jpegs_never_meet_the_host_and_are_copied_straight_into_the_batch(dali, monkeypatch):
+    targets, copy = [], pool.PipelinePool.copy
+    monkeypatch.setattr(pool.PipelinePool, "copy", lambda *a: targets.append(a[2]) or copy(*a))
     monkeypatch.setattr(Job, "load", None)
     jobs = [image_job(JPEG, [rotate(SIZE, angle)]) for angle in (10, 20)]
     rendered(dali, jobs)
-    assert [tensor.data_ptr() for tensor in exported] == [jobs[0].batch.data_ptr()]
+    assert [tensor.data_ptr() for tensor in targets] == [jobs[0].batch.data_ptr()]
     assert not any(hasattr(job, "source") for job in jobs)
 
 
-def test_only_torchs_own_memory_is_recorded_on_the_users_stream(dali, monkeypatch):
-    recorded = []
-    monkeypatch.setattr(dali.lane, "hand_over", recorded.extend)
-    adopted, copied = image_job(JPEG), image_job(JPEG, dtype=torch.float16, column="halves")
-    assert run(dali, [[adopted, copied]]) == {}
-    assert [tensor.data_ptr() for tensor in recorded] == [copied.batch.data_ptr()]
+def test_an_output_of_the_wrong_size_is_never_copied(dali, monkeypatch):
+    monkeypatch.setattr(graph, "_resized", lambda x, real=graph._resized: real(x)[:7])
+    with pytest.raises(pool.RunFailed, match="for a batch of"):
+        rendered(dali, [image_job(PIXELS, [resize(SIZE, (20, 20))])])
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
@@ -123,16 +121,11 @@ def test_two_batches_run_at_once(dali, monkeypatch):
 def test_a_bad_file_fails_its_own_row_and_the_rest_are_replayed(dali, built):
     jobs = flat_jobs([10, 20, 30, 40])
     jobs[2] = image_job(with_bad_table(JPEG), name="bad.jpg")
-    work = dali.begin(4)
-    for row, job in enumerate(jobs):
-        work.add(row, [job])
-    failures = work.finish()
+    failures = run(dali, [[job] for job in jobs])
     assert {row: problem.source for row, problem in failures.items()} == {2: "bad.jpg"}
     assert [variant.encoded for variant in built] == [True, True]
-    (jobs[2],) = flat_jobs([35])
-    work.add(2, [jobs[2]])
-    assert work.finish() == {}
-    assert levels_of(jobs) == [10, 20, 35, 40]
+    del jobs[2]
+    assert levels_of(jobs) == [10, 20, 40]
     assert all(job.batch is jobs[0].batch for job in jobs)
     assert dali.notes == []
 

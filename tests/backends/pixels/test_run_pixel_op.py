@@ -1,8 +1,6 @@
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.v2 import functional as tvf
 
 from gpuaug.backends.pixels import KERNELS, run_in_torch, run_pixel_op
@@ -72,44 +70,19 @@ def test_one_nan_spoils_no_other_image(ops, run):
     assert torch.equal(run(pixels, ops)[1], run(images(), ops)[1])
 
 
-class DeviceLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.uploads, self.dtypes = [], set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not result.is_cpu:
-            self.dtypes.add(result.dtype)
-            if any(isinstance(arg, torch.Tensor) and arg.is_cpu and arg.ndim for arg in args):
-                self.uploads.append(kwargs.get("non_blocking", False))
-        return result
-
-
-@every_group
-def test_meta_sees_no_download_no_float64_and_one_upload_at_most(ops):
-    pixels = torch.empty(2, 3, 37, 45, device="meta")
-    with DeviceLog() as log:
-        result = run_pixel_op(pixels, ops)
-    assert (result.device.type, result.dtype) == ("meta", torch.float32)
-    assert log.uploads in ([], [True])
-    assert torch.float64 not in log.dtypes
-
-
-@every_group
-def test_fake_cuda_sees_no_sync_and_no_mixed_devices(ops):
-    import kornia.filters  # noqa: F401  Its import makes real tensors.
-
-    with FakeTensorMode():
-        result = run_pixel_op(torch.empty(2, 3, 37, 45, device="cuda"), ops)
-    assert (result.device.type, result.shape[2:]) == ("cuda", (37, 45))
-
-
 @pytest.mark.gpu
 @every_group
 def test_cuda_equals_the_cpu(ops):
     result = run_pixel_op(images().cuda(), ops).cpu()
     assert_close(result, run_pixel_op(images(), ops), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.standin
+@every_group
+def test_a_step_makes_one_upload_at_most(ops, card):
+    run_pixel_op(torch.zeros(2, 3, 37, 45, device="cuda"), ops)
+    assert card.count("upload") <= 1
 
 
 @both_paths

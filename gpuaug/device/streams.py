@@ -1,4 +1,4 @@
-"""A backend's own stream on its device, apart from the training step's."""
+"""A stream of gpuaug's own, apart from the training step's, and the order between the two."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 
 
-class Lane:
-    """Runs torch work whatever modes the caller has set, and waits until the device has done it.
+class DeviceStream:
+    """Runs torch work whatever modes the caller has set. On CUDA, it then waits for that work.
 
     Waiting on one of the loader's threads rules out races: when a block ends, its inputs may be
     freed and any stream may read its outputs.
@@ -29,13 +29,11 @@ class Lane:
             if torch.amp.is_autocast_available(self.device.type):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if self.device.type == "cuda":
-                stream = self._own_stream()
+                # A new thread's current card is 0, where every rank would otherwise open a context.
                 stack.enter_context(torch.cuda.device(self.device))
+                stream = self._own_stream()
                 stack.enter_context(torch.cuda.stream(stream))
-                stack.callback(_wait_for, stream)
-            elif self.device.type == "mps":  # One queue, which threads must take in turn.
-                stack.enter_context(self._lock)
-                stack.callback(torch.mps.synchronize)
+                stack.callback(lambda: _end_of(stream).synchronize())
             yield
 
     def hand_over(self, outputs: Iterable[torch.Tensor]) -> None:
@@ -59,7 +57,20 @@ class Lane:
             return self._stream
 
 
-def _wait_for(stream: torch.cuda.Stream) -> None:
-    done = torch.cuda.Event(blocking=True)  # Sleeping leaves the core to the decoders.
-    done.record(stream)
-    done.synchronize()
+def takes_any_thread(device: torch.device) -> bool:
+    """MPS does not: work from a second thread, beside the user's own, can abort the process."""
+    return device.type in ("cpu", "cuda")
+
+
+def queued_work(device: torch.device) -> list[torch.cuda.Event]:
+    """Events that end what this thread's current stream, and the default one, hold now."""
+    if device.type != "cuda":
+        return []
+    streams = {torch.cuda.current_stream(device), torch.cuda.default_stream(device)}
+    return list(map(_end_of, streams))
+
+
+def _end_of(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)  # Sleeping leaves the core to the decoders.
+    event.record(stream)
+    return event

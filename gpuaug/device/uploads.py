@@ -1,4 +1,4 @@
-"""Copies from the host to a device that never make the host wait."""
+"""Copies from the host to a device, which on CUDA never make the host wait."""
 
 from __future__ import annotations
 
@@ -9,15 +9,23 @@ import numpy as np
 import torch
 
 _ALIGNMENT = 16
-_TORCH_TYPES = {
+TORCH_TYPES = {
     np.dtype(name): getattr(torch, name)
     for name in ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 }
 
 
-def staging(size: int, device: torch.device) -> torch.Tensor:
-    """Host bytes to copy from. torch reuses pinned ones only once their copy has run."""
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A host tensor to copy from. torch reuses a pinned one only once its copy has run."""
+    if device.type != "cuda":
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    with torch.cuda.device(device):  # Pinning needs a context, which must not open on card 0.
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def to_device(staged: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # Only CUDA's allocator keeps the host's bytes alive for a copy that is still queued.
+    return staged.to(device, non_blocking=device.type == "cuda")
 
 
 def send(
@@ -27,12 +35,11 @@ def send(
     dtypes = dtypes or [array.dtype for array in arrays]
     sizes = (array.size * dtype.itemsize for array, dtype in zip(arrays, dtypes, strict=True))
     *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-    host = staging(total or _ALIGNMENT, device)
+    host = staging([total or _ALIGNMENT], torch.uint8, device)
     memory = host.numpy()
     for array, dtype, start in zip(arrays, dtypes, starts, strict=True):
         np.copyto(np.ndarray(array.shape, dtype, memory, start), array, casting="unsafe")
-    # Only CUDA's allocator keeps the host's bytes alive for a copy that is still queued.
-    return host.to(device, non_blocking=device.type == "cuda"), starts
+    return to_device(host, device), starts
 
 
 def upload_all(
@@ -45,7 +52,7 @@ def upload_all(
     memory, starts = send(arrays, device, dtypes)
     return [
         memory[start : start + array.size * dtype.itemsize]
-        .view(_TORCH_TYPES[dtype])
+        .view(TORCH_TYPES[dtype])
         .view(array.shape)
         for array, dtype, start in zip(arrays, dtypes, starts, strict=True)
     ]

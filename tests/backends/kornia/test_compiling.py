@@ -1,19 +1,15 @@
-import itertools
-import os
-import subprocess
-import sys
-import threading
-from pathlib import Path
+"""Compiles the Triton kernels for real cards, which needs none."""
 
-import numpy as np
+import itertools
+import re
+import subprocess
+import threading
+
 import pytest
 import torch
 
-from gpuaug import GpuaugWarning
-from gpuaug.backends.kornia import KorniaBackend, fused
+from gpuaug.backends.kornia import fused
 from gpuaug.loader.threads import is_compiling
-from tests.backends.kornia.triton_cases import compare_with_cpu
-from tests.backends.programs import image_job, rendered
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
@@ -24,38 +20,27 @@ NAMES = {
 
 
 @triton.jit
-def _breaks_only_when_compiled(table, like):
+def _breaks_only_when_compiled(whole, real, like):
     total, k = 0, 0
     while k < 2:
-        total, k = total + triton.language.load(table), k + 1  # The loop changes its type.
+        total, k = total + triton.language.load(real), k + 1  # The loop changes its type.
+
+
+@triton.jit
+def _works_in_float64(whole, real, like):
+    triton.language.store(like, triton.language.load(whole).to(triton.language.float64) / 3)
 
 
 def compile_for(capability, kernel, dtype, **constants):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    signature = {"table": "*fp64", "like": f"*{NAMES[dtype]}"} | dict.fromkeys(
-        constants, "constexpr"
-    )
-    source = ASTSource(kernel, signature, constants)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"]
-
-
-def test_interpreted_kernels_match_the_cpu_backend():
-    # Triton chooses its interpreter when a kernel is defined, so it takes a process of its own.
-    ended = subprocess.run(
-        [sys.executable, "-m", "tests.backends.kornia.triton_cases"],
-        cwd=Path(__file__).parents[3],
-        env={**os.environ, "TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert ended.returncode == 0, ended.stderr
-
-
-@pytest.mark.gpu
-def test_compiled_kernels_match_the_cpu_backend():
-    compare_with_cpu(torch.device("cuda", 0))
+    signature = {"whole": "*i64", "real": "*fp32", "like": f"*{NAMES[dtype]}"}
+    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    code = triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm
+    # Most cards run these at a thirty-second of their speed, or less.
+    assert not re.search(r"\.f64\b|cvt\S*\.f32\.[su]64", code["ptx"]), "it computes in float64"
+    return code["cubin"]
 
 
 @pytest.mark.parametrize("turn", range(4), ids=["sm_75", "sm_80", "sm_89", "sm_90"])
@@ -77,6 +62,8 @@ def test_kernels_compile(turn):
 def test_compiling_catches_a_planted_mistake():
     with pytest.raises(triton.CompilationError, match="total"):
         compile_for(75, _breaks_only_when_compiled, torch.float32)
+    with pytest.raises(AssertionError, match="float64"):
+        compile_for(75, _works_in_float64, torch.float32)
 
 
 def build_a_kernel():
@@ -107,17 +94,3 @@ def test_the_loaders_timeout_sees_triton_compile(build, monkeypatch, tmp_path):
     build()
     assert seen[-1]
     assert not is_compiling(threading.get_ident())
-
-
-def test_torch_takes_over_where_a_kernel_cannot_launch(monkeypatch):
-    def no_compiler(*_):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(fused, "_launch", no_compiler)
-    backend = KorniaBackend(torch.device("cpu"), torch.contiguous_format, use_triton=True)
-    pixels = np.full((4, 4, 3), 9, np.uint8)
-    with pytest.warns(GpuaugWarning, match="C compiler"):
-        first = rendered(backend, [image_job(pixels)])
-    assert (torch.stack(first + rendered(backend, [image_job(pixels)])) == 9).all()
-    assert len(backend.notes) == 1
-    assert backend.route(image_job(pixels))[1] == ("resample", "torch on cpu")

@@ -1,0 +1,1 @@
+"""Streams and uploads: how gpuaug shares a device with the training step."""

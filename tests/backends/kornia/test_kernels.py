@@ -1,0 +1,109 @@
+"""The Triton kernels give the CPU backend's pixels."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gpuaug import GpuaugWarning
+from gpuaug.backends.kornia import KorniaBackend, fused
+from gpuaug.plan.colour import Colour
+from gpuaug.plan.ops import Fill, Quantize, crop, orientation
+from tests.backends import programs
+from tests.backends.programs import image_job, mask_job, random_jobs, rendered, resize, rotate
+
+pytest.importorskip("triton", minversion="3.6")
+pytestmark = pytest.mark.gpu
+
+SIZE, SMALL = (45, 70), (18, 37)
+PIXELS = np.random.default_rng(0).integers(0, 256, (*SIZE, 3), np.uint8)
+SHRINK_AND_TURN = [crop(2, 3, (40, 60)), resize((40, 60), SMALL), rotate(SMALL, 25)]
+
+
+def with_triton(layout=torch.channels_last):
+    return KorniaBackend(torch.device("cuda", 0), layout, use_triton=True)
+
+
+def compare(make_jobs, tolerance, layout=torch.channels_last):
+    backend, jobs = with_triton(layout), make_jobs()
+    assert all("Triton" in backend.route(job)[1][1] for job in jobs)
+    found = rendered(backend, jobs)
+    assert backend.notes == []
+    for ours, theirs in zip(found, programs.reference(make_jobs()), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_close(ours.double(), theirs.double(), atol=tolerance, rtol=0)
+
+
+def test_images():
+    def jobs():
+        grey = PIXELS[:, :, :1].copy()
+        return [
+            image_job(PIXELS, [resize(SIZE, SMALL, "bicubic"), orientation(3, SMALL)]),
+            image_job(PIXELS, [rotate(SIZE, 40, "nearest")]),
+            image_job(PIXELS, [resize(SIZE, SMALL), Colour((1.0,), (2.0,), ((0.3, 0.6, 0.1),))]),
+            image_job(grey, [rotate(SIZE, 9), Colour((1.0,), (0.0,), ((1.0,), (0.5,), (0.2,)))]),
+            image_job(grey, [crop(0, 0, (1, 1)), resize((1, 1), (3, 3))]),
+            image_job(PIXELS, [crop(1, 1, SMALL), Quantize(255), orientation(5, SMALL)]),
+            image_job(PIXELS, [resize(SIZE, (45, 3), "bicubic")]),
+            *random_jobs("uint8", 10, kinds=programs.AFFINE, plain=True),
+        ]
+
+    # The CPU rounds to whole levels after each resize, of which a program may have two.
+    compare(jobs, tolerance=1.01, layout=torch.contiguous_format)
+
+
+def test_masks():
+    def jobs():
+        ripple = programs.random_op(np.random.default_rng(0), "elastic", SMALL, plain=True)
+        fills = {torch.int64: 2**24 + 1, torch.int16: -100, torch.float32: 0.5}
+        return [
+            *(mask_job(PIXELS, SHRINK_AND_TURN, dtype, None) for dtype in fused.LABEL_TYPES),
+            *(mask_job(PIXELS, [rotate(SIZE, 30, fill=Fill(mask=v))], t) for t, v in fills.items()),
+            mask_job(PIXELS, [*SHRINK_AND_TURN, ripple]),
+            *random_jobs("mask", 12, kinds=programs.AFFINE),
+        ]
+
+    compare(jobs, tolerance=0)
+
+
+def test_whole_pixel_moves_are_exact():
+    compare(lambda: [image_job(PIXELS, [crop(3, 4, SMALL), orientation(7, SMALL)])], tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", fused.IMAGE_TYPES, ids=str)
+def test_each_output_type(dtype):
+    # uint8 and bfloat16 may round the CPU's half level to a whole one.
+    compare(lambda: [image_job(PIXELS, SHRINK_AND_TURN, dtype)], tolerance=1)
+
+
+def test_the_far_end_of_a_very_wide_image_is_as_exact_as_the_near_one():
+    """There, float32 coordinates are 0.002 apart, which on this noise is up to half a level."""
+    width, shift = 30000, 0.3
+    pixels = np.random.default_rng(0).integers(0, 256, (1, width, 1), np.uint8)
+    step = rotate((1, width), 0)._replace(backward=(0.9999, 0, shift, 0, 1, 0), fill=None)
+    (found,) = rendered(with_triton(), [image_job(pixels, [step._replace(antialias=None)])])
+    centres = np.arange(width) + 0.5
+    expected = np.interp(0.9999 * centres + shift, centres, pixels.ravel())
+    assert np.abs(found.numpy().ravel() - expected).max() < 0.005
+
+
+def test_torch_takes_over_where_a_kernel_cannot_launch(monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(fused, "_launch", no_compiler)
+    backend, pixels = with_triton(), np.full((4, 4, 3), 9, np.uint8)
+    with pytest.warns(GpuaugWarning, match="C compiler"):
+        first = rendered(backend, [image_job(pixels)])
+    assert (torch.stack(first + rendered(backend, [image_job(pixels)])) == 9).all()
+    assert len(backend.notes) == 1
+    assert backend.route(image_job(pixels))[1] == ("resample", "torch on cuda:0")
+
+
+def test_a_full_card_is_not_blamed_on_the_kernel(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(fused, "_launch", exhausted)
+    with pytest.raises(torch.OutOfMemoryError):
+        rendered(with_triton(), [image_job(PIXELS)])

@@ -1,0 +1,132 @@
+"""Each mistake here must be on the stand-in's ledger, whether or not its error was swallowed."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gpuaug
+from gpuaug import transforms as T
+from gpuaug.backends import cpu
+from gpuaug.backends.kornia import fused, rounds
+from gpuaug.device import streams, uploads
+from gpuaug.loader import pipeline
+
+pytestmark = [pytest.mark.gpu, pytest.mark.standin]
+pytest.importorskip("triton", minversion="3.6")
+
+
+def train(photos, backend="kornia"):
+    level = torch.ones((), device="cuda")
+    steps = [T.CenterCrop(24), T.ToTensor()]
+    steps += [T.Lambda(lambda image: image * level)] * (backend != "cpu")
+    with gpuaug.DataLoader(photos, 1, transform=T.Compose(steps), backend=backend) as loader:
+        for _ in range(2):
+            for batch in loader:
+                batch.sum()
+
+
+def around(module, name, change):
+    real = getattr(module, name)
+    return module, name, lambda *arguments: change(real, *arguments)
+
+
+def free_the_upload(sources, *arguments):
+    return sources(*arguments)[0], None
+
+
+def overwrite_the_staged(to_device, staged, device):
+    sent = to_device(staged, device)
+    staged.add_(1)
+    return sent
+
+
+def share_through_dlpack(pool, images, target):
+    target.view(-1).copy_(torch.from_dlpack(images.as_tensor()).view(-1))
+
+
+class Unwaited(contextlib.nullcontext):
+    def synchronize(self):
+        pass
+
+
+MISTAKES = {
+    "no wait for our stream": ((streams, "_end_of", Unwaited), "A race"),
+    "no wait for the user's": ((pipeline, "queued_work", lambda device: []), "A race"),
+    "no record_stream": ((streams.DeviceStream, "hand_over", lambda *_: None), "freed buffer may"),
+    "pinned memory reused": (around(uploads, "to_device", overwrite_the_staged), "pinned memory"),
+    "an upload freed early": (around(fused, "_sources", free_the_upload), "in a freed buffer"),
+    "a table on the host": ((fused, "upload_all", lambda *_: [torch.ones(1)] * 2), "Mixed devices"),
+    "a tensor on the host": (
+        around(rounds, "run_pixel_op", lambda run, x, ops: run(x * torch.ones(1), ops)),
+        "Mixed devices",
+    ),
+    "another card": (
+        around(rounds, "run_pixel_op", lambda run, x, ops: x + torch.ones(1, device="cuda:1")),
+        "Mixed devices",
+    ),
+    "item()": (around(rounds, "run_pixel_op", lambda run, x, ops: x * x.max().item()), "hidden"),
+    "a selection": (around(rounds, "run_pixel_op", lambda r, x, _: x + x[x > 0].sum()), "hidden"),
+    "a download": (around(rounds, "run_pixel_op", lambda r, x, _: x.cpu().cuda()), "blocking"),
+    "synchronize()": ((fused, "_launch", lambda *_: torch.cuda.synchronize()), "whole device"),
+}
+
+
+def faults_of(card, *arguments):
+    with contextlib.suppress(RuntimeError):
+        train(*arguments)
+    found, card.faults[:] = " ".join(card.faults), []
+    return found
+
+
+def test_the_run_is_sound_without_a_mistake(photos, backend_name, card):
+    train(photos, backend_name)
+    assert card.launches
+
+
+@pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_caught(photos, name, card, monkeypatch):
+    patch, words = MISTAKES[name]
+    monkeypatch.setattr(*patch)
+    assert words in faults_of(card, photos)
+
+
+def test_an_upload_from_pageable_memory_is_caught(photos, card, monkeypatch):
+    monkeypatch.setattr(cpu, "staging", lambda shape, dtype, _: torch.empty(shape, dtype=dtype))
+    assert "pageable" in faults_of(card, photos, "cpu")
+
+
+def test_sharing_dalis_output_is_caught(photos, card, monkeypatch):
+    pool = pytest.importorskip("gpuaug.backends.dali.pool")
+    monkeypatch.setattr(pool.PipelinePool, "copy", share_through_dlpack)
+    assert "DALI synchronises" in faults_of(card, photos, "dali")
+
+
+SWALLOWED = """
+import contextlib, pytest, torch
+
+@pytest.mark.gpu
+@pytest.mark.standin
+def test_it():
+    with contextlib.suppress(RuntimeError):
+        torch.ones(2, device="cuda") + torch.ones(2)
+"""
+
+
+def test_a_swallowed_fault_fails_its_test(tmp_path, pytestconfig):
+    (tmp_path / "test_it.py").write_text(SWALLOWED)
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", tmp_path]
+    environment = {**os.environ, "PYTHONPATH": ""}
+    ended = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True)
+    assert re.search(rb"Mixed devices.*1 passed.* 1 error", ended.stdout, re.DOTALL)
+
+
+def test_a_swallowed_fault_fails_a_child_process():
+    ended = subprocess.run([sys.executable, "-c", SWALLOWED + "test_it()"], capture_output=True)
+    assert ended.returncode
+    assert b"Mixed devices" in ended.stderr
