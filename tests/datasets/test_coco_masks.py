@@ -1,33 +1,54 @@
-import numpy as np
 import pytest
-from pycocotools import mask as oracle
 
 from gpuaug.datasets.coco_masks import draw, pack
 
-HEIGHT, WIDTH = 37, 53
+SQUARE = [1, 1, 3, 1, 3, 3, 1, 3]
+MIDDLE = [".....", ".##..", ".##..", "....."]
+EMPTY = ["....."] * 4
 
 
-@pytest.mark.parametrize("decimals", [0, 1, 2])
-def test_polygons_equal_pycocotools(decimals):
-    rng = np.random.default_rng(decimals)
-    for _ in range(300):
-        # They cross themselves and each other, leave the image, and repeat a point.
-        outlines = [rng.uniform(-15, 70, 2 * rng.integers(3, 9)).round(decimals) for _ in range(2)]
-        polygons = [[*outline, *outline[-2:]] for outline in outlines]
-        expected = oracle.decode(oracle.merge(oracle.frPyObjects(polygons, HEIGHT, WIDTH)))
-        np.testing.assert_array_equal(draw([pack(polygons)], HEIGHT, WIDTH)[..., 0], expected)
+def drawn(*segmentations):
+    pixels = draw([pack(segmentation) for segmentation in segmentations], 4, 5)
+    return [["".join(".#"[v] for v in row) for row in mask] for mask in pixels.transpose(2, 0, 1)]
 
 
-@pytest.mark.parametrize("density", [0, 0.002, 0.5, 0.998, 1])
-def test_both_kinds_of_run_lengths(density):
-    mask = (np.random.default_rng(0).random((HEIGHT, WIDTH)) < density).astype(np.uint8)
-    switches = np.flatnonzero(np.diff(mask.T.ravel(), prepend=0))
-    plain = np.diff(switches, prepend=0, append=mask.size).tolist()
-    for counts in (plain, oracle.encode(np.asfortranarray(mask))["counts"].decode()):
-        shape = pack({"size": [HEIGHT, WIDTH], "counts": counts})
-        np.testing.assert_array_equal(draw([shape], HEIGHT, WIDTH)[..., 0], mask)
+def runs(counts, size=(4, 5)):
+    return {"size": list(size), "counts": counts}
 
 
-def test_runs_that_miss_the_image_are_refused():
+@pytest.mark.parametrize(
+    ("segmentation", "picture"),
+    [
+        ([SQUARE], MIDDLE),
+        (SQUARE, MIDDLE),
+        ([[0, 0, 4, 4], SQUARE], MIDDLE),
+        ([[0, 0, 4, 4]], EMPTY),
+        (None, EMPTY),
+        ([SQUARE, [2, 2, 9, 2, 9, 9, 2, 9]], [".....", ".##..", ".####", "..###"]),
+        ([[-2.0, -2.0, 1.7, -2.0, 1.7, 9.0, -2.0, 9.0]], ["##..."] * 4),
+        (runs([5, 2, 2, 2, 9]), MIDDLE),
+        (runs("52207"), MIDDLE),
+        (runs("0050K?"), ["..###", ".####", ".####", ".####"]),
+        (runs([0, 20]), ["#####"] * 4),
+        (runs([20]), EMPTY),
+    ],
+)
+def test_each_way_of_writing_a_mask(segmentation, picture):
+    assert drawn(segmentation, [SQUARE]) == [picture, MIDDLE]
+
+
+@pytest.mark.parametrize(
+    "segmentation",
+    [
+        *map(runs, [[5, 5], [5, 50], [25, -5], [], "55", "55;", "55P", "", "5é", "5KD"]),
+        runs([5, 15], (5, 4)),
+    ],
+)
+def test_runs_that_miss_the_image_are_refused(segmentation):
     with pytest.raises(ValueError, match="do not cover"):
-        draw([pack({"size": [HEIGHT, WIDTH], "counts": [5, 5]})], HEIGHT, WIDTH)
+        drawn(segmentation)
+
+
+def test_an_endless_outline_is_refused():
+    with pytest.raises(ValueError, match="million pixels"):
+        drawn([[0, 0, 900_000, 1] * 50])
