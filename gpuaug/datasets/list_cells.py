@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from gpuaug._errors import BadSample
 from gpuaug.datasets.files import IMAGE_EXTENSIONS
+from gpuaug.datasets.findings import shown
 from gpuaug.datasets.text import Line
 from gpuaug.storage.limits import limits
 
@@ -19,8 +21,6 @@ _ENDING = rf"\.(?:{'|'.join(IMAGE_EXTENSIONS)})(?:\?[^\s\"']{{0,4096}}?)?"
 NAME_END = re.compile(rf"{_ENDING}[\"'”]?(?=[\s,;|]|$)", re.IGNORECASE)
 """The end of an image's name: what tells a path with spaces in it from its label."""
 _CELL_END = re.compile(rf"{_ENDING}$", re.IGNORECASE)
-_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
-_BACKSLASH_QUOTED = re.compile(r'"((?:\\"|[^"])*+)"')
 
 
 def names_image(cell: str) -> bool:
@@ -45,35 +45,46 @@ def guess_delimiter(lines: list[str]) -> str:
 
 
 def unquoted(cell: str) -> str:
-    if cell[:1] != '"':
-        return cell
-    if match := _QUOTED.fullmatch(cell):
-        return match[1].replace('""', '"')
-    match = _BACKSLASH_QUOTED.fullmatch(cell)
-    return match[1].replace('\\"', '"') if match else cell
+    cells = _csv_cells(cell, ",") if cell[:1] == cell[-1:] == '"' else []
+    return cells[0] if len(cells) == 1 else cell
 
 
 def split(line: str, delimiter: str, quotes: bool) -> list[str]:
     """The cells, trimmed. A quote that does not wrap a whole cell is a part of its text."""
-    if not (quotes and '"' in line):
-        if delimiter == SPACE:
-            return line.split()
-        return [cell.strip() for cell in line.split(delimiter)]
-    return [unquoted(cell.strip()) for cell in _cell_pattern(delimiter).findall(line)]
+    quotes = quotes and '"' in line
+    if quotes and (cells := _csv_cells(_without_tabs(line, delimiter).strip(SPACE), delimiter)):
+        # Spaces inside quotes are a part of the cell.
+        return [c if '"' + c.replace('"', '""') + '"' in line else c.strip() for c in cells]
+    cells = line.split() if delimiter == SPACE else [cell.strip() for cell in line.split(delimiter)]
+    return list(map(unquoted, cells)) if quotes else cells
 
 
-@functools.cache
-def _cell_pattern(delimiter: str) -> re.Pattern[str]:
-    quoted = r'(?:"(?:[^"]|"")*+"|"(?:\\"|[^"])*+")'
-    if delimiter == SPACE:
-        return re.compile(rf"{quoted}(?=\s|$)|\S+")
-    mark = re.escape(delimiter)
-    return re.compile(rf"(?:^|(?<={mark}))(?: *+{quoted} *+(?={mark}|$)|[^{mark}]*)")
+def _without_tabs(line: str, delimiter: str) -> str:
+    """`csv` takes one delimiter, so tabs between cells become spaces where either may part them."""
+    if delimiter != SPACE:
+        return line
+    parts = line.split('"')
+    parts[::2] = [part.replace("\t", SPACE) for part in parts[::2]]
+    return '"'.join(parts)
+
+
+def _csv_cells(text: str, delimiter: str) -> list[str]:
+    """Empty if the quotes are not CSV's, even allowing for padding and for backslash escapes."""
+    unpadded = re.sub(f'" +(?={re.escape(delimiter)})', '"', text)
+    for form in (text, unpadded, unpadded.replace('\\"', '""')):
+        try:
+            return next(csv.reader([form], delimiter=delimiter, skipinitialspace=True, strict=True))
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise BadSample(
+                    f"{shown(text)} has a cell of over {csv.field_size_limit():,} characters. If "
+                    "that is expected, raise csv.field_size_limit()."
+                ) from None
+    return []
 
 
 def with_quoted_breaks(lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
     """Join the lines of a quoted cell. A quote that is not closed before the next row is text."""
-    opens = re.compile(rf'(?:^|{re.escape(delimiter)}) ?"(?:[^"]|"")*+$')
     held: list[Line] = []
     length = 0
     for line in lines:
@@ -88,7 +99,7 @@ def with_quoted_breaks(lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
             if text.count('"') % 2:
                 yield held[0][0], "\n".join(part for _, part in held)
                 held = []
-        elif text.count('"') % 2 and opens.search(text):
+        elif text.count('"') % 2 and _csv_cells(text + '\n"', delimiter):
             held, length = [line], len(text)
         else:
             yield line

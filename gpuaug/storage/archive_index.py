@@ -39,7 +39,7 @@ def clean_name(name: str) -> str:
 def read_index(read_range: ReadRange, size: int) -> dict[str, Member]:
     """The archive's files by name. Raises `NotADirectoryError` if it is no archive."""
     start = read_range(0, 512)
-    ranges = _RangeFile(read_range, size)
+    ranges = RangeFile(read_range, size)
     try:
         with io.BufferedReader(ranges, 1 << 14) as file:
             if start[257:262] == b"ustar":
@@ -118,7 +118,7 @@ def _tar_index(file: IO[bytes]) -> dict[str, Member]:
     return members
 
 
-class _RangeFile(io.RawIOBase):
+class RangeFile(io.RawIOBase):
     """A file over ranged reads, for the standard library's parsers."""
 
     def __init__(self, read_range: ReadRange, size: int) -> None:

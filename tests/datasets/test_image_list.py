@@ -90,6 +90,44 @@ def test_bad_lists_are_refused(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    ("cell", "label"),
+    [
+        ('"x, y"', "x, y"),
+        (' "x, y" ', "x, y"),
+        ('" ""x"" "', ' "x" '),
+        ('"say ""x"", y"', 'say "x", y'),
+        (r'"say \"x\", y"', 'say "x", y'),
+        ('"x\r\ny"', "x\ny"),
+        ('"x" marks it', '"x" marks it'),
+        ('"open', '"open'),
+        ('5" nail', '5" nail'),
+    ],
+)
+def test_quotes_in_a_table(tmp_path, cell, label):
+    content = f'file,text,id\n"a.jpg",{cell},1\n"b,1.jpg",z,2\n'
+    assert read(tmp_path, content) == [("a.jpg", label), ("b,1.jpg", "z")]
+
+
+def test_quotes_among_spaces_and_tabs(tmp_path):
+    content = 'id file text\n1\t"a 1.jpg"  "x\ty"\n2 b.jpg z\n'
+    assert read(tmp_path, content, delimiter=" ") == [("a 1.jpg", "x\ty"), ("b.jpg", "z")]
+
+
+def test_a_cell_too_long_for_csv_is_not_misread(tmp_path):
+    with pytest.raises(ValueError, match=r"list\.txt.*csv\.field_size_limit"):
+        read(tmp_path, f'a.jpg,"{"x" * 200_000}"\n')
+
+
+def test_a_byte_order_mark_outranks_the_argument(tmp_path):
+    assert read(tmp_path, CLEAN.encode("utf-16"), encoding="cp1252") == ROWS
+
+
+def test_a_bad_byte_far_down_is_given_its_line(tmp_path):
+    with pytest.raises(ValueError, match="line 5001: this is not utf-8"):
+        read(tmp_path, b"a.jpg x\n" * 5000 + b"b.jpg \xe9\n")
+
+
 def test_files_settle_doubtful_rows(tmp_path):
     for name in ("first", "#1.jpg", "a.png copy.jpg", "cats/a.jpg"):
         write(tmp_path / name)
