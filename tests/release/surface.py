@@ -86,7 +86,7 @@ def _parameters(value, is_method=False):
     takes_self = is_method or inspect.isclass(value)
     found = list(inspect.signature(function).parameters.values())[takes_self:]
     if inspect.isclass(value) and found and found[-1].kind is found[-1].VAR_KEYWORD:
-        found += _passed_on(value, found.pop().name)
+        found[-1:] = _passed_on(value, found[-1])
     words = [_as_word(parameter) for parameter in found]
     keywords = sum(parameter.kind >= parameter.KEYWORD_ONLY for parameter in found)
     if keywords and not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in found):
@@ -100,9 +100,11 @@ def _as_word(parameter):
     return stars.get(parameter.kind, parameter.name + default)
 
 
-def _passed_on(kind, name):
-    """The keywords that `**name: Unpack[...]` stands for, with the defaults that bases give."""
-    (options,) = typing.get_args(typing.get_type_hints(kind.__init__)[name])
+def _passed_on(kind, rest):
+    """The keywords that `**rest: Unpack[...]` stands for, with the defaults that bases give."""
+    if "Unpack" not in str(rest.annotation):
+        return [rest]
+    (options,) = typing.get_args(typing.get_type_hints(kind.__init__)[rest.name])
     inherited = {}
     for base in filter(_is_ours, reversed(kind.__mro__)):
         inherited |= inspect.signature(base.__init__).parameters
