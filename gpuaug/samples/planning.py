@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from gpuaug._errors import Misuse, warn_once
-from gpuaug.plan import geometry
 from gpuaug.plan.draws import Draws
 from gpuaug.plan.fuse import Units
-from gpuaug.plan.ops import Warp
+from gpuaug.plan.points import area_gains
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.jobs import Job, make_job, share_decoding
@@ -160,7 +159,8 @@ def _move_boxes(slot: Slot, track: Track, kept_rows: dict[Slot, np.ndarray]) -> 
         if field.leaf is not None:
             kept_rows[field] = keep
         elif key == "area":
-            areas = _kept(field.rows, keep) * torch.from_numpy(_area_gains(track, corners)[keep])
+            gains = area_gains(boxes._in_pixels(track.start), corners, track.ops)
+            areas = _kept(field.rows, keep) * torch.from_numpy((gains * boxes._area_gains)[keep])
             field.results.append(areas.float())
         else:
             field.results.append(_kept(field.rows, keep))
@@ -179,25 +179,6 @@ def _kept(rows: Any, keep: np.ndarray) -> Any:
     if numbers.dtype.kind not in "buif":
         return list(compress(rows, keep))
     return torch.from_numpy(numbers[keep])
-
-
-def _area_gains(track: Track, corners: np.ndarray) -> np.ndarray:
-    """Each object's change of area: the geometry's scale, times the share left unclipped."""
-    assert isinstance(track.leaf, Boxes)
-    forward, scale = geometry.IDENTITY, 1.0
-    for op in track.ops:
-        if type(op) is Warp:
-            a, b, d, e = geometry.linear_part(op.backward, op.size)
-            forward = geometry.compose(geometry.invert(op.backward), forward)
-            scale /= abs(a * e - b * d)
-    gains = np.full(len(corners), scale) * track.leaf._area_gains
-    for row, (left, top, right, bottom) in enumerate(track.leaf._in_pixels(track.start).tolist()):
-        placed = geometry.compose(forward, geometry.translation(left, top))
-        whole = geometry.reach(placed, (bottom - top, right - left))
-        whole_area = (whole[2] - whole[0]) * (whole[3] - whole[1])
-        if whole_area > 0:
-            gains[row] *= min(1.0, (corners[row, 2:] - corners[row, :2]).prod() / whole_area)
-    return gains
 
 
 def _kept_masks(track: Track, keep: np.ndarray | None) -> Track:

@@ -5,12 +5,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import linprog
 from torch.testing import assert_close
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
+from gpuaug.plan.points import clipped, mapped
 from tests.loading import load
 
 SIDES = st.tuples(st.integers(150, 230), st.integers(150, 230))
@@ -94,3 +96,81 @@ def test_a_box_stays_tight_through_two_rotations():
     sample = gpuaug.Image(np.zeros((100, 100), np.uint8)), gpuaug.Boxes([40, 30, 60, 70])
     _, boxes = load([sample], T.Compose([T.RandomRotation((30, 30)), T.RandomRotation((-30, -30))]))
     assert_close(boxes[0], torch.tensor([40.0, 30, 60, 70]))
+
+
+class ByMatrix(T.Geometric):
+    def __init__(self, forward):
+        super().__init__()
+        self.forward = forward
+
+    def matrix(self, size, rng):
+        return self.forward
+
+
+def random_matrix(rng, perspective):
+    """A turn, a shear, a zoom and a shift, about the middle of a canvas of 80 by 60."""
+    angle, to_middle = rng.uniform(0, 2 * np.pi), np.array([[1, 0, -40], [0, 1, -30], [0, 0, 1]])
+    matrix = np.eye(3)
+    matrix[:2, :2] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]
+    matrix[:2, :2] = matrix[:2, :2] @ (np.eye(2) + rng.uniform(-0.3, 0.3, (2, 2)))
+    matrix[:2, 2], matrix[2, :2] = (
+        rng.uniform(-12, 12, 2),
+        rng.uniform(-3e-3, 3e-3, 2) * perspective,
+    )
+    return np.linalg.inv(to_middle) @ matrix @ to_middle
+
+
+def random_boxes(rng, count):
+    starts = rng.uniform(-10, (75, 55), (count, 2))
+    return np.concatenate([starts, starts + rng.uniform(2, 40, (count, 2))], axis=1)
+
+
+def bounds_by_linear_programming(box, matrices):
+    """Of the points that came from `box` and lay on every canvas, or None if there are none."""
+    backward, sides = np.eye(3), []
+    canvas = np.array([[-1, 0, 0], [0, -1, 0], [1, 0, -80], [0, 1, -60]])
+    for matrix in reversed(matrices):
+        sides.append(canvas @ backward)
+        backward = np.linalg.inv(matrix) @ backward
+    own = np.column_stack([canvas[:, :2], box * (1, 1, -1, -1)])
+    sides = np.concatenate([*sides, canvas @ backward, own @ backward])
+    ends = [linprog(way, sides[:, :2], -sides[:, 2]).x for way in -canvas[:, :2]]
+    return None if ends[0] is None else [end[at % 2] for at, end in enumerate(ends)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_many_boxes_are_cut_by_every_canvas_on_their_way(seed):
+    rng = np.random.default_rng(seed)
+    matrices = [random_matrix(rng, perspective=seed > 2) for _ in range(1 + seed % 3)]
+    boxes = np.concatenate([[[0, 0, 80, 60], [90, 70, 95, 75]], random_boxes(rng, 25)])
+    target = {"boxes": gpuaug.Boxes(boxes), "labels": np.arange(len(boxes))}
+    sample = gpuaug.Image(np.zeros((60, 80), np.uint8)), target
+    _, moved = load([sample], T.Compose(map(ByMatrix, matrices)))
+    expected = [bounds_by_linear_programming(box, matrices) for box in boxes]
+    assert moved["labels"][0].tolist() == [row for row, box in enumerate(expected) if box]
+    # The batch holds float32.
+    np.testing.assert_allclose(moved["boxes"][0], list(filter(None, expected)), atol=1e-4)
+
+
+def test_areas_follow_the_zoom_and_the_share_that_is_left():
+    boxes = [[30, 25, 40, 35], [10, 25, 30, 35], [0, 0, 5, 5], [35, 30, 45, 30]]
+    target = {"boxes": gpuaug.Boxes(boxes), "area": [50, 50, 50, 50]}
+    _, moved = load([(gpuaug.Image(np.zeros((60, 80), np.uint8)), target)], T.RandomZoom(2))
+    assert moved["area"][0].tolist() == [200, 100, 200]
+
+
+@pytest.mark.parametrize("perspective", [False, True])
+def test_each_outline_may_have_its_own_matrix_and_canvas(perspective):
+    rng = np.random.default_rng(0)
+    outlines = random_boxes(rng, 60).T[[[0, 2, 2, 0], [1, 1, 3, 3]],]
+    matrices = np.stack([random_matrix(rng, perspective)[: 2 + perspective] for _ in range(60)], -1)
+    canvases, flat = rng.integers(20, 90, (2, 60)), np.zeros(60, bool)
+
+    def moved(rows):
+        turned = mapped(outlines[..., rows], matrices[..., rows])
+        cut, shows = clipped(turned, canvases[:, rows], flat[rows], upright=False)
+        return np.concatenate([cut.min(1), cut.max(1), shows[None]])
+
+    together = moved(slice(None))
+    assert 0 < together[-1].sum() < 60
+    np.testing.assert_allclose(together, np.hstack([moved([row]) for row in range(60)]), atol=1e-9)
