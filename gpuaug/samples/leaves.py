@@ -29,6 +29,11 @@ _MASK_DTYPES = (
     torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool,
     torch.float32, torch.float64, torch.float16, torch.bfloat16,
 )  # fmt: skip
+_ID_RANGES = {
+    dtype: (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    for dtype in _MASK_DTYPES
+    if not dtype.is_floating_point
+}
 
 
 class Leaf:
@@ -91,7 +96,7 @@ class PixelLeaf(Leaf):
 
     def _read(self, source: Any, reading: Reading) -> None:
         self._reading = reading
-        file = source if type(source) is str else as_file(source)
+        file = as_file(source)
         self._source = in_memory(source, reading) if file is None else file
 
     def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
@@ -142,15 +147,14 @@ class Image(ArrayLike, PixelLeaf):
     def __init__(self, source: Any, *, mode: str | None = None, orient: bool = True) -> None:
         if mode is not None and mode not in _IMAGE_READINGS:
             raise ValueError(f"mode must be 'RGB', 'L' or 'unchanged', not {mode!r}.")
-        if type(source) is str:
-            self._source, self._reading = source, _IMAGE_READINGS[mode or "RGB"]
+        if not isinstance(source, PixelLeaf):
+            file = as_file(source)
+            self._reading = _IMAGE_READINGS[mode or ("unchanged" if file is None else "RGB")]
+            self._source = in_memory(source, self._reading) if file is None else file
         elif isinstance(source, Image) and mode is None:
             self.__dict__.update(source._copy().__dict__, _unmarked=None)
-        elif isinstance(source, PixelLeaf):
-            self._read(np.asarray(source), _IMAGE_READINGS[mode or "unchanged"])
         else:
-            default = "unchanged" if as_file(source) is None else "RGB"
-            self._read(source, _IMAGE_READINGS[mode or default])
+            self._read(np.asarray(source), _IMAGE_READINGS[mode or "unchanged"])
         if not orient:
             self._orient = False
 
@@ -177,14 +181,15 @@ class Mask(PixelLeaf):
         dtype: torch.dtype = torch.int64,
         channel_dim: bool = False,
     ) -> None:
+        reading = _PLAIN_LABELS
         if isinstance(source, Mask):  # Marking it again keeps the options that are not given anew.
+            reading = source._reading
             fill, channel_dim = fill or source._fill, channel_dim or source._channel_dim
             dtype = source._dtype if dtype is torch.int64 else dtype
         if dtype not in _MASK_DTYPES:
             raise ValueError(f"A mask's dtype must be one of {_MASK_DTYPES}, not {dtype!r}.")
         check_label_fits(fill, dtype, "fill")
         self._fill, self._dtype, self._channel_dim = fill, dtype, channel_dim
-        reading = source._reading if isinstance(source, Mask) else _PLAIN_LABELS
         if remap is not None or threshold is not None:
             reading = Reading("labels", None if remap is None else _pairs(remap), threshold)
         if isinstance(source, Image):
@@ -200,10 +205,8 @@ class Mask(PixelLeaf):
 
 
 def check_label_fits(value: float, dtype: torch.dtype, what: str) -> None:
-    if dtype.is_floating_point:
-        return
-    limits = None if dtype == torch.bool else torch.iinfo(dtype)
-    if value % 1 or not ((limits.min <= value <= limits.max) if limits else 0 <= value <= 1):
+    ids = _ID_RANGES.get(dtype)
+    if ids and (value % 1 or not ids[0] <= value <= ids[1]):
         raise Misuse(f"{what} {value} does not fit a mask of {dtype}. Give Mask a wider dtype.")
 
 

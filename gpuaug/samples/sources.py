@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,9 @@ from gpuaug.storage import codecs
 from gpuaug.storage.types import Header, Patch, Reading, Source, Window
 
 _MOST_USUAL_CHANNELS = 16
+_ARRAYS = (np.ndarray, torch.Tensor)
+# A dataset's arrays have few shapes, and finding a header is quicker than making one.
+_header = lru_cache(maxsize=256)(Header)
 
 
 class InMemory:
@@ -26,7 +31,7 @@ class InMemory:
     def __init__(self, pixels: np.ndarray, name: str, orientation: int = 1) -> None:
         height, width, self.channels = pixels.shape
         self.pixels, self.name, self.dtype = pixels, name, pixels.dtype
-        self.header = Header("array", height, width, self.channels, self.dtype, orientation)
+        self.header = _header("array", height, width, self.channels, self.dtype, orientation)
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         pixels = self.pixels
@@ -44,10 +49,15 @@ def is_pil_image(value: object) -> bool:
 
 def as_file(source: Any) -> Source | None:
     """The path or encoded bytes that `source` stands for, or None if it holds pixels."""
-    if isinstance(source, str | os.PathLike):
-        return str(os.fsdecode(source))
-    if isinstance(source, bytes | bytearray | memoryview):
+    # This runs for every leaf, so the abstract classes, which are slow to ask about, come last.
+    if type(source) is str:
+        return source
+    if isinstance(source, _ARRAYS):
+        return None
+    if isinstance(source, (bytes, bytearray, memoryview)):
         return bytes(source)
+    if isinstance(source, (str, PurePath, os.PathLike)):
+        return str(os.fsdecode(source))
     if isinstance(source, Mapping) and ("bytes" in source or "path" in source):
         entry = source.get("bytes")
         return as_file(source.get("path") if entry is None else entry)
@@ -55,16 +65,28 @@ def as_file(source: Any) -> Source | None:
 
 
 def in_memory(source: Any, reading: Reading) -> InMemory:
-    """A Pillow image, an HW or HWC array, or an HW or CHW tensor, under `reading`."""
-    if is_pil_image(source):
-        name = str(getattr(source, "filename", "") or "<PIL image>")
-        try:
-            return InMemory(codecs.from_pil(source, reading), name, codecs.pil_orientation(source))
-        except BadSample as error:
-            error.source = name
-            raise
-    name = "<tensor>" if isinstance(source, torch.Tensor) else "<array>"
-    return InMemory(codecs.convert(_channels_last(source, reading), reading), name)
+    """An HW or HWC array, an HW or CHW tensor, or a Pillow image, under `reading`."""
+    if isinstance(source, np.ndarray):
+        pixels, name = _channels_last(np.asarray(source), reading, False), "<array>"
+    elif isinstance(source, torch.Tensor):
+        pixels, name = _channels_last(as_array(source), reading, True), "<tensor>"
+    elif is_pil_image(source):
+        return _from_pil(source, reading)
+    else:
+        raise TypeError(
+            f"A leaf cannot be made from {type(source).__name__}. Give a path, URL, encoded "
+            "bytes, {'bytes', 'path'} entry, PIL image, HW or HWC array, or CHW tensor."
+        )
+    return InMemory(codecs.convert(pixels, reading), name)
+
+
+def _from_pil(image: Any, reading: Reading) -> InMemory:
+    name = str(getattr(image, "filename", "") or "<PIL image>")
+    try:
+        return InMemory(codecs.from_pil(image, reading), name, codecs.pil_orientation(image))
+    except BadSample as error:
+        error.source = name
+        raise
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -74,29 +96,22 @@ def as_array(values: Any) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _channels_last(source: Any, reading: Reading) -> np.ndarray:
-    if not isinstance(source, np.ndarray | torch.Tensor):
-        raise TypeError(
-            f"A leaf cannot be made from {type(source).__name__}. Give a path, URL, encoded "
-            "bytes, {'bytes', 'path'} entry, PIL image, HW or HWC array, or CHW tensor."
-        )
-    pixels = as_array(source)
-    if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "buif":
+def _channels_last(pixels: np.ndarray, reading: Reading, is_tensor: bool) -> np.ndarray:
+    shape = pixels.shape
+    if len(shape) not in (2, 3) or not pixels.size or pixels.dtype.kind not in "buif":
         raise BadSample(
-            f"pixels of shape {pixels.shape} and type {pixels.dtype} are no image. Give numbers "
+            f"pixels of shape {shape} and type {pixels.dtype} are no image. Give numbers "
             "shaped (H, W), or (H, W, C) in an array and (C, H, W) in a tensor."
         )
-    if pixels.ndim == 2:
-        return pixels[:, :, None]
-    is_tensor = isinstance(source, torch.Tensor)
-    if is_tensor or (reading.mode == "labels" and len(pixels) == 1 and pixels.shape[2] > 4):
-        expected, other = pixels.transpose(1, 2, 0), pixels.shape[2]
-    else:
-        expected, other = pixels, len(pixels)
-    if expected.shape[2] > _MOST_USUAL_CHANNELS and other in (1, 3) and pixels.shape[1] > 4:
+    if len(shape) == 2:
+        return pixels[..., None]
+    other, middle, channels = shape
+    if is_tensor or (other == 1 and channels > 4 and reading.mode == "labels"):
+        pixels, channels, other = pixels.transpose(1, 2, 0), other, channels
+    if channels > _MOST_USUAL_CHANNELS and other in (1, 3) and middle > 4:
         raise BadSample(
-            f"pixels of shape {pixels.shape} would have {expected.shape[2]} channels: an array is "
+            f"pixels of shape {shape} would have {channels} channels: an array is "
             "read as (H, W, C) and a tensor as (C, H, W). Pass "
             + ("tensor.numpy() instead." if is_tensor else "torch.from_numpy(array) instead.")
         )
-    return expected
+    return pixels

@@ -1,6 +1,8 @@
 """Small inputs that break other loaders, through the loader on every backend."""
 
 import io
+import os
+from types import MappingProxyType
 
 import numpy as np
 import PIL.Image
@@ -209,3 +211,13 @@ def test_ids_from_the_device_cache_are_checked_too(backend, tmp_path, value, pro
     for _ in range(2):
         with pytest.raises(gpuaug.SampleError, match=problem):
             list(loader)
+
+
+def test_any_kind_of_name_or_entry_is_read_as_a_file(tmp_path):
+    pixels = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    PIL.Image.fromarray(pixels).save(path := tmp_path / "grey.png")
+    with os.scandir(os.fsencode(tmp_path)) as entries:
+        names = [str(path), np.str_(path), path, *entries, MappingProxyType({"path": path})]
+    for source in (*names, bytearray(path.read_bytes()), {"bytes": memoryview(path.read_bytes())}):
+        assert np.asarray(gpuaug.Image(source)).tolist() == np.dstack([pixels] * 3).tolist()
+        assert np.asarray(gpuaug.Mask(source)).tolist() == pixels.tolist()

@@ -25,9 +25,10 @@ def to_labels(samples: np.ndarray, palette: np.ndarray | None, reading: Reading)
         raise BadSample(
             f"the mask has shape {samples.shape}, with no pixels. Check how it is made."
         )
-    if samples.dtype == bool:
+    if samples.dtype.kind == "b":
         samples, palette = samples.astype(UINT8), grey_palette(1)
-    samples = _without_alpha(samples)
+    if samples.shape[2] not in (1, 3):
+        samples = _without_alpha(samples)
     if reading.threshold is not None:
         samples, palette = _above(samples, palette, reading.threshold), None
     if reading.remap is not None:
@@ -39,8 +40,6 @@ def to_labels(samples: np.ndarray, palette: np.ndarray | None, reading: Reading)
 
 def _without_alpha(samples: np.ndarray) -> np.ndarray:
     channels = samples.shape[2]
-    if channels in (1, 3):
-        return samples
     if channels > 4:
         raise BadSample(
             f"the mask has {channels} channels, but a mask holds one id per pixel. Take the "

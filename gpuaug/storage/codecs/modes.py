@@ -25,30 +25,33 @@ def pixel_format(header: Header, reading: Reading) -> tuple[int, np.dtype]:
     return 3 if reading.mode == "RGB" else 1, header.dtype
 
 
-def convert(pixels: np.ndarray, reading: Reading) -> np.ndarray:
-    """Read an (H, W, C) array as a file with those samples would be, copying only to change it."""
-    return interpret(Raster(pixels), reading)
-
-
 def interpret(raster: Raster, reading: Reading) -> np.ndarray:
-    """(H, W, C) pixels with contiguous rows."""
-    pixels, mode = raster.samples, reading.mode
-    dtype = working_dtype(pixels.dtype)
-    if raster.cmyk and mode != "unchanged":
+    return convert(raster.samples, reading, raster.palette, raster.cmyk)
+
+
+def convert(
+    pixels: np.ndarray, reading: Reading, palette: np.ndarray | None = None, cmyk: bool = False
+) -> np.ndarray:
+    """(H, W, C) samples under `reading`, with contiguous rows, and copied only to change them."""
+    mode, dtype = reading.mode, working_dtype(pixels.dtype)
+    if cmyk and mode != "unchanged":
         pixels = _inks_to_rgb(pixels)
     if mode == "labels":
-        return _with_contiguous_rows(to_labels(pixels, raster.palette, reading))
-    if raster.palette is not None:
+        pixels = to_labels(pixels, palette, reading)
+    elif palette is not None:
         # Converting the palette spares a pass over the pixels.
-        return _looked_up(pixels, _in_mode(raster.palette[None], mode)[0])
-    if pixels.dtype != dtype:
-        pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(dtype)
-    return _with_contiguous_rows(_in_mode(pixels, mode))
+        pixels = _looked_up(pixels, _in_mode(palette[None], mode)[0])
+    else:
+        if pixels.dtype != dtype:
+            pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(dtype)
+        pixels = _in_mode(pixels, mode)
+    if pixels.flags.c_contiguous or (pixels.strides[0] > 0 and pixels[0].flags.c_contiguous):
+        return pixels
+    return np.ascontiguousarray(pixels)
 
 
 def _in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
-    channels = pixels.shape[2]
-    if mode == "unchanged" or channels == (3 if mode == "RGB" else 1):
+    if mode == "unchanged" or (channels := pixels.shape[2]) == (3 if mode == "RGB" else 1):
         return pixels
     if channels > 4:
         raise _too_many_channels(channels, mode)
@@ -97,12 +100,6 @@ def _inks_to_rgb(inks: np.ndarray) -> np.ndarray:
     full = np.iinfo(inks.dtype).max
     paper = (full - inks).astype(np.uint16 if inks.dtype == UINT8 else np.uint64)
     return ((paper[..., :3] * paper[..., 3:4] + full // 2) // full).astype(inks.dtype)
-
-
-def _with_contiguous_rows(pixels: np.ndarray) -> np.ndarray:
-    if pixels.flags.c_contiguous or (pixels.strides[0] > 0 and pixels[0].flags.c_contiguous):
-        return pixels
-    return np.ascontiguousarray(pixels)
 
 
 def _too_many_channels(channels: int, mode: str) -> BadSample:
