@@ -20,6 +20,7 @@ from gpuaug.datasets.list_paths import Locator
 from gpuaug.datasets.packed import Numbers, Packed, Paths, Texts
 from gpuaug.samples.annotations import Keypoints
 from gpuaug.storage.failures import redact
+from gpuaug.storage.sources import is_archive
 
 _POINT_BYTES = 12
 _LEFT = re.compile(r"left|(?<![a-z])l(?![a-z])")
@@ -111,7 +112,7 @@ def _arguments(
     source = files.as_name(annotations)
     if files.has_extension(root, ".json"):
         root, source = source, root
-    if files.is_archive(source) or "." not in posixpath.basename(source):
+    if is_archive(source) or "." not in posixpath.basename(source):
         return root, _choose(annotation_files(source), split or posixpath.basename(root), source)
     return root, source
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug.storage.sources import is_archive
 
 PathLike = str | os.PathLike[str]
 
@@ -23,7 +24,6 @@ SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 _SPLIT_SYNONYMS = (SPLITS[:2], SPLITS[2:5], SPLITS[5:])
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|@eaDir/)")
-_ARCHIVE = re.compile(r"\.(?:zip|tar|tgz|tar\.\w{2,3})$", re.IGNORECASE)
 _READS_IN_FLIGHT = 32
 
 
@@ -58,15 +58,12 @@ def without_extension(path: str) -> str:
 
 def has_extension(path: str, *extensions: str) -> bool:
     name = path.partition("::")[0].partition("?")[0] if "://" in path else path
-    return name.lower().endswith(extensions)
+    # A member of an archive follows the query of the archive's URL.
+    return name.lower().endswith(extensions) or path.lower().endswith(extensions)
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_IMAGE_ENDINGS)
-
-
-def is_archive(path: str) -> bool:
-    return bool(_ARCHIVE.search(path))
 
 
 def visible_files(folder: str) -> Iterator[str]:

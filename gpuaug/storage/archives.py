@@ -36,6 +36,8 @@ class Archive:
         self._name = name
         self.version = status
         self.trusted_until = 0.0
+        if not status.size:
+            volume.read_range(name, 0, 1)  # Raises for a server that has neither sizes nor ranges.
         try:
             self._members = read_index(self._read_range, status.size)
         except NotADirectoryError:

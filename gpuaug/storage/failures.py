@@ -17,6 +17,7 @@ T = TypeVar("T")
 PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 # Where each attempt is itself slow to fail, the third is the last.
 _PATIENCE_SECONDS = 15.0
+_MOST_ASKED_SECONDS = 60.0
 
 _USER = re.compile(r"(?<=://)(?<!zip://)(?<!tar://)(?:[^/\s]*|[^/\s:]*:(?![\d:])\S*)@")
 _SECRET_PARAMETER = re.compile(
@@ -26,6 +27,14 @@ _SECRET_PARAMETER = re.compile(
 
 Pause = Callable[[float], object]
 """Waits that many seconds before another attempt. A true result gives up instead."""
+
+
+class Busy(OSError):
+    """A passing failure, after which storage asked to be left alone for `seconds`."""
+
+    def __init__(self, message: str, seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 def redact(text: str) -> str:
@@ -47,7 +56,7 @@ def cut_short(received: int, expected: int) -> OSError:
 def persist(action: Callable[[str], T], source: str, pause: Pause = time.sleep) -> T:
     """`action(source)`, tried again after passing errors. What it raises names the source."""
     began = time.monotonic()
-    attempts = 0
+    attempts, may_ask = 0, _MOST_ASKED_SECONDS
     while True:
         attempts += 1
         try:
@@ -57,7 +66,9 @@ def persist(action: Callable[[str], T], source: str, pause: Pause = time.sleep) 
             raise
         except OSError as error:
             verdict = _lasting(error)
-            if verdict is None and _wait_to_retry(attempts, began, pause):
+            asked = min(error.seconds, may_ask) if isinstance(error, Busy) else 0.0
+            may_ask -= asked
+            if verdict is None and _wait_to_retry(attempts, began, asked, pause):
                 continue
             verdict = verdict or StorageFailure(
                 f"storage failed {attempts} times in a row ({_describe(error)}). The file may be "
@@ -71,12 +82,12 @@ def persist(action: Callable[[str], T], source: str, pause: Pause = time.sleep) 
                 del verdict  # The traceback holds this frame, which would make a cycle.
 
 
-def _wait_to_retry(attempts: int, began: float, pause: Pause) -> bool:
+def _wait_to_retry(attempts: int, began: float, asked: float, pause: Pause) -> bool:
     if attempts > len(PAUSES) or (attempts >= 3 and time.monotonic() - began > _PATIENCE_SECONDS):
         return False
     # Jitter keeps dozens of failed reads from returning at once. It must not draw from the
     # global generator, which belongs to the user.
-    return not pause(PAUSES[attempts - 1] * random.SystemRandom().uniform(0.75, 1.25))
+    return not pause(asked + PAUSES[attempts - 1] * random.SystemRandom().uniform(0.75, 1.25))
 
 
 def _lasting(error: OSError) -> BadSample | None:

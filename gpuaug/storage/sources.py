@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -78,6 +79,13 @@ def is_remote(source: str) -> bool:
     return _volume(chained[2] if chained else source)[0] is not local
 
 
+def is_archive(source: str) -> bool:
+    """Whether this names a whole archive, going by its extension."""
+    if "?" not in source or not is_remote(source):
+        return any(match.end() == len(source) for match in _ARCHIVE_END.finditer(source))
+    return persist(lambda url: _split_at_archive(*_volume(url)), source) == (source, "")
+
+
 def absolute(source: str) -> str:
     """A name for the same file that does not depend on the working folder."""
     if chained := _CHAINED.fullmatch(source):
@@ -137,8 +145,9 @@ def _at(action: Callable[[Place, str], T], source: str) -> T:
         return action(archives.open_archive(volume, archive), f"{chained[1]}/{rest}".strip("/"))
     volume, name = _volume(source)
     split = None if volume is local else _split_at_archive(volume, name)
-    # Asking a server for each member as if it were a file would double the requests.
-    if not (split and split[1] and archives.is_known(split[0])):
+    # Asking a server for each member as if it were a file would double the requests, and after
+    # a query it could bring the whole archive.
+    if not (split and split[1] and (archives.is_known(split[0]) or "?" in split[0])):
         try:
             return action(volume, name)
         except PermissionError:  # Object stores refuse what they do not have.
@@ -154,15 +163,29 @@ def _at(action: Callable[[Place, str], T], source: str) -> T:
 def _split_at_archive(volume: Volume, name: str) -> tuple[str, str] | None:
     """The leading part of `name` that may be an archive, and the rest."""
     ends = [match.end() for match in _ARCHIVE_END.finditer(name)]
+    if has_query := volume is not local and bool(ends) and "?" in name[: ends[0]]:
+        ends = [ends[0] + slash.start() for slash in re.finditer("/|$", name[ends[0] :])]
     for end in ends:
         if archives.is_known(name[:end]):
             return name[:end], name[end + 1 :]
     if volume is not local:
-        return (name[: ends[-1]], name[ends[-1] + 1 :]) if ends else None
+        if not ends:
+            return None
+        end = _first_granted(volume, name, ends) if has_query else ends[-1]
+        return name[:end], name[end + 1 :]
     path = name
     while not os.path.exists(path) and path != (parent := os.path.dirname(path)):
         path = parent
     return (path, name[len(path) + 1 :]) if os.path.isfile(path) else None
+
+
+def _first_granted(volume: Volume, name: str, ends: list[int]) -> int:
+    """Where a query ends. A signature may hold slashes, so only the server can tell."""
+    for end in ends[:-1]:
+        with contextlib.suppress(PermissionError, FileNotFoundError, BadSample):
+            if volume.exists(name[:end]):
+                return end
+    return ends[-1]
 
 
 _read = functools.partial(_at, lambda place, name: place.read(name))

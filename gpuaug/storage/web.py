@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import gzip
 import html.parser
+import io
 import re
 import urllib.parse
 import zlib
 
+import urllib3
+
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.storage.failures import check_size
-from gpuaug.storage.http_client import Answer, ask
-from gpuaug.storage.limits import limits
+from gpuaug.storage.failures import Busy
+from gpuaug.storage.http_client import Answer, ask, read_within_limit
 from gpuaug.storage.places import Folder, Status
+
+_NO_SUCH_PART = 416
 
 
 def _checked(answer: Answer) -> Answer:
@@ -24,25 +29,34 @@ def _checked(answer: Answer) -> Answer:
     if status in (401, 403, 407):
         raise PermissionError(said)
     if status in (408, 425, 429) or status >= 500:
-        raise OSError(said)
+        raise Busy(said, _wait_asked_for(answer))
     raise BadSample(f"{said}. Check the URL.")
+
+
+def _wait_asked_for(answer: Answer) -> float:
+    try:
+        return urllib3.Retry().parse_retry_after(answer.headers.get("retry-after", "0"))
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0.0
 
 
 def _content(answer: Answer) -> bytes:
     # Object stores send a file that was uploaded compressed as it is, whatever was asked for.
-    if not answer.body.startswith(b"\x1f\x8b") or "gzip" not in answer.header(b"content-encoding"):
+    is_packed = "gzip" in answer.headers.get("content-encoding", "")
+    if not (is_packed and b"\x1f\x8b".startswith(answer.body[:2])):
         return answer.body
     try:
-        data = zlib.decompressobj(31).decompress(answer.body, limits.max_file_bytes + 1)
-    except zlib.error as error:
-        raise OSError(f"the compressed answer was broken: {error}") from error
-    check_size(len(data))
-    return data
+        # urllib3's decoder takes a stream that is cut short for a whole one.
+        return read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(answer.body)))
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise OSError(f"the compressed answer was cut short or broken: {error}") from error
 
 
 def _status(answer: Answer) -> Status:
-    length = answer.header(b"content-length")
-    marks = [mark for name in (b"etag", b"last-modified") if (mark := answer.header(name))]
+    length = answer.headers.get("content-length", "")
+    if (whole := answer.headers.get("content-range", "").rpartition("/")[2]).isdecimal():
+        length = whole
+    marks = [mark for name in ("etag", "last-modified") if (mark := answer.headers.get(name))]
     stamp = " ".join([length, *marks]) if marks else ""
     return Status(int(length) if length.isdecimal() else 0, stamp)
 
@@ -67,19 +81,24 @@ def read_range(name: str, start: int, count: int) -> bytes:
 
 
 def status(name: str) -> Status:
+    found = _status(_head(name))
+    if found.size:
+        return found
+    # HEAD need not state a length, but a part of the file does.
+    part = ask("GET", name, (0, 0))
+    return (
+        found if part.status == _NO_SUCH_PART else found._replace(size=_status(_checked(part)).size)
+    )
+
+
+def _head(name: str) -> Answer:
     answer = ask("HEAD", name)
     # Signed URLs and small servers allow GET alone.
-    if answer.status in (400, 403, 405, 501):
-        answer = ask("GET", name, (0, 0))
-        size, stamp = _status(_checked(answer))
-        if (total := answer.header(b"content-range").rpartition("/")[2]).isdecimal():
-            return Status(int(total), stamp and f"{total} {stamp.partition(' ')[2]}")
-        return Status(size, stamp)
-    return _status(_checked(answer))
+    return _checked(ask("GET", name, (0, 0)) if answer.status in (400, 403, 405, 501) else answer)
 
 
 def exists(name: str) -> bool:
-    status(name)
+    _head(name)
     return True
 
 
@@ -95,12 +114,14 @@ class _Links(html.parser.HTMLParser):
 
 def folder(name: str) -> Folder:
     """The links of an index page that lead to its own children."""
-    answer = _checked(ask("GET", name.rstrip("/") + "/"))
-    if "html" not in answer.header(b"content-type"):
+    if "?" in name:  # A child's name would land in the query.
+        raise NotADirectoryError
+    base = name.rstrip("/") + "/"
+    answer = _checked(ask("GET", base))
+    if "html" not in answer.headers.get("content-type", ""):
         raise NotADirectoryError
     links = _Links()
     links.feed(_content(answer).decode(errors="replace"))
-    base = name.rstrip("/") + "/"
     start = urllib.parse.unquote(base)
     listing = Folder([], [], name)
     for target in links.targets:

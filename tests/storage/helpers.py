@@ -6,6 +6,8 @@ import functools
 import http.server
 import io
 import os
+import select
+import socket
 import threading
 import time
 
@@ -59,7 +61,10 @@ def read_threads():
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
-    """Serves a folder, with ranges. `server.script` lists answers to give instead, in turn."""
+    """Serves a folder, with ranges. `server.script` lists answers to give instead, in turn.
+
+    Once those are spent, `server.rule` may give one for a method and a target.
+    """
 
     protocol_version = "HTTP/1.1"
 
@@ -67,9 +72,14 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         super().setup()
         self.server.connections += 1
 
+    def finish(self):
+        self.server.hung_up += 1
+        super().finish()
+
     def send_head(self):
         self.server.requests.append((self.command, self.path, self.headers))
-        step = self.server.script.pop(0) if self.server.script else None
+        script = self.server.script
+        step = script.pop(0) if script else self.server.rule(self.command, self.path)
         if isinstance(step, int):
             return self.send_error(step)
         if step is not None:
@@ -90,6 +100,16 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         self.end_headers()
         return io.BytesIO(part)
 
+    def do_CONNECT(self):
+        """Act as a proxy, to another server on this machine."""
+        self.server.requests.append((self.command, self.path, self.headers))
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {self.connection: far, far: self.connection}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+
     def log_message(self, *_):
         pass
 
@@ -99,7 +119,8 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), functools.partial(Handler, directory=str(folder)))
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.script = [], []
-        self.connections = 0
+        self.connections = self.hung_up = 0
+        self.rule = lambda method, target: None
         self.has_ranges = True
 
     def handle_error(self, *_):
