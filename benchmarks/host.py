@@ -31,7 +31,7 @@ from gpuaug.cli.benchmarking.loaders import gpuaug_transform, leaves
 from gpuaug.cli.benchmarking.race import race
 from gpuaug.cli.benchmarking.workloads import WORKLOADS, Task
 from gpuaug.samples.collate import collate
-from gpuaug.samples.marking import mark
+from gpuaug.samples.columns import mark
 from gpuaug.samples.planning import plan_sample
 from gpuaug.storage import codecs
 from gpuaug.storage.store import Store

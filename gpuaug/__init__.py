@@ -6,11 +6,9 @@ Every other module is private.
 
 from gpuaug import datasets, skimage, transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
-from gpuaug.backends import render_now as _render_now
 from gpuaug.diagnosis import diagnose, preview, profile, show
 from gpuaug.loader import DataLoader
 from gpuaug.plan.draws import rng
-from gpuaug.samples import eager as _eager
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
 from gpuaug.samples.padding import pad_collate
@@ -43,5 +41,3 @@ __all__ = [
     "skimage",
     "transforms",
 ]
-
-_eager.use_renderer(_render_now)

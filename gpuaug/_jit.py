@@ -6,12 +6,10 @@ import hashlib
 import linecache
 import re
 import sys
+import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
-
-import numba
-from numba.core.compiler_lock import global_compiler_lock
 
 # No flag here assumes finite values, since float images may hold NaN and infinity.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
@@ -20,16 +18,47 @@ _IMPORT = re.compile(r"^from ([\w.]+) import (\([^)]*|[^#\n]*)", re.MULTILINE)
 _called_from_c: dict[Callable[..., int], Any] = {}
 
 
+class _Compiled:
+    """A function for Numba, which is slow to import and so is left alone until the first use."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self._function, self._options = function, _OPTIONS | options
+        self._made: Any = None
+
+    @cached_property
+    def dispatcher(self) -> Any:
+        import numba
+
+        compiler = partial(numba.njit, **self._options)
+        with self._lock:
+            if self._made is None:
+                is_helper = self._options.get("no_cpython_wrapper")
+                self._made = (
+                    compiler()(self._function)
+                    if is_helper
+                    else _kept_on_disk(compiler, self._function)
+                )
+        return self._made
+
+    @property
+    def _numba_type_(self) -> Any:
+        """How Numba sees it, when another compiled function calls it."""
+        return self.dispatcher._numba_type_
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.dispatcher(*arguments)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use to run outside the GIL, and keep the result on disk."""
-    return _kept_on_disk(partial(numba.njit, **_OPTIONS), function)
+    return _Compiled(function)
 
 
 def helper(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` as a part of the kernels that call it."""
-    return numba.njit(
-        function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options
-    )
+    return _Compiled(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
@@ -39,6 +68,9 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 def address_for_c(function: Callable[..., int]) -> int:
     """Compile `function` now, for C to call with 64-bit integers and pointers."""
+    import numba
+    from numba.core.compiler_lock import global_compiler_lock
+
     with global_compiler_lock:  # Or else each thread that asks meanwhile compiles it again.
         if function not in _called_from_c:
             signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)

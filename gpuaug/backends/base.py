@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
 
-from gpuaug._errors import BadSample
 from gpuaug.samples.jobs import Job
 
 
 class BatchWork(Protocol):
-    """One batch on its way through a backend. Several batches may be under way at once."""
+    """One batch on its way through a backend. Several batches may be under way at once.
 
-    def add(self, row: int, jobs: Sequence[Job]) -> float:
-        """Take one sample's jobs, and return the seconds of that call which went on decoding.
+    Each row's output, or else its failure, ends up in its job's `results`.
+    """
 
-        Called from many threads at once, in any order of rows. It raises `BadSample` for a sample
-        that cannot be decoded; its row may then stay empty, or be added again with other jobs.
-        """
-        ...
+    def add(self, job: Job) -> None:
+        """Take a run of rows. It is called from many threads at once, in any order."""
 
     def finish(self) -> None:
         """Run what is pending, from one of the loader's threads, after the `add` calls."""
-        ...
 
-    def hand_over(self) -> dict[int, BadSample]:
+    def hand_over(self) -> None:
         """On the iterating thread: make the outputs safe to use on its current stream.
 
-        A device that takes work from one thread only gets all of it here. Every job then has its
-        `batch` and `row`, but for those of the rows returned, which failed after their `add`.
+        A device that takes work from one thread only gets all of it here.
         """
-        ...
 
 
 class Backend(Protocol):
@@ -43,12 +37,19 @@ class Backend(Protocol):
     notes: list[str]
     """Why this backend was chosen and why anything fell back, for `loader.explain()`."""
 
-    def begin(self, rows: int) -> BatchWork: ...
+    def begin(self) -> BatchWork: ...
 
     def route(self, job: Job) -> list[tuple[str, str]]:
-        """(stage, what runs it) for a job not yet added, such as ("decode", "nvJPEG in DALI")."""
-        ...
+        """(stage, what runs it) for a job of one row, such as ("decode", "nvJPEG in DALI")."""
 
     def close(self) -> None:
         """Release pipelines and buffers. Safe twice, and `begin` still works afterwards."""
-        ...
+
+
+def stages_of(job: Job) -> Iterator[str]:
+    """What the first row goes through after decoding."""
+    programs = job.programs
+    for then in programs.passes[0, : programs.counts[0]].then.tolist():
+        yield "resample"
+        if then >= 0:
+            yield type(programs.steps[int(then)]).__name__

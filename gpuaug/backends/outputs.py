@@ -3,89 +3,73 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from itertools import pairwise
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from gpuaug.plan.program import Resample, Step
+from gpuaug.plan.passes import Passes
+from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.jobs import Job
 
-
-class Task(NamedTuple):
-    """A job of the sample in `row`, its HWC `pixels`, and the steps that are left to run.
-
-    The pixels are an array on the host, a tensor on the device, or None while still encoded.
-    """
-
-    row: int
-    job: Job
-    pixels: Any
-    first: Resample
-
-    @property
-    def later(self) -> tuple[Step, ...]:
-        return self.job.program.steps[1:]
-
-    def cut(self) -> Any:
-        left, top, right, bottom = self.first.window
-        return self.pixels[top:bottom, left:right]
+Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 class Outputs:
-    """Gives a column of like jobs one tensor in row order, and any other job one of its own."""
+    """Gives the like rows of a column one tensor, and any other row one of its own."""
 
-    def __init__(self, rows: int, device: torch.device, memory_format: torch.memory_format) -> None:
-        self.rows, self.device, self.memory_format = rows, device, memory_format
-        self.tensors: list[torch.Tensor] = []
-        self._columns: dict[Hashable, torch.Tensor] = {}
+    def __init__(self, empty: Allocator, memory_format: torch.memory_format) -> None:
+        self._empty, self._memory_format = empty, memory_format
+        self.tensors: list[Tensor] = []
+        self._columns: dict[Hashable, Tensor] = {}
         self._lock = threading.Lock()
 
-    def place(self, tasks: Sequence[Task]) -> None:
-        """Set each job's `batch` and `row`."""
-        kinds: dict[tuple[Hashable, tuple[int, ...], torch.dtype], list[Task]] = {}
-        for task in tasks:
-            job = task.job
-            shape: tuple[int, ...] = (job.program.channels, *job.program.size)
-            kinds.setdefault((job.column, shape, job.dtype), []).append(task)
-        columns = [column for column, _, _ in kinds]
-        for (column, shape, dtype), alike in kinds.items():
+    def place(self, job: Job) -> Job:
+        """Give each row its holder in the job's results. Returns those that have any pixels."""
+        shapes, holders = job.programs.shapes.tolist(), job.results.column(job.column)
+        if job.column not in self._columns and job.stacks and shapes.count(shapes[0]) == len(job):
             with self._lock:
-                if column is not None and column not in self._columns and columns.count(column) < 2:
-                    self._columns[column] = self._empty(self.rows, alike[0].job)
-            batch = self._columns.get(column)
-            if batch is not None and batch.shape[1:] == shape and batch.dtype == dtype:
-                for row, job, _, _ in alike:
-                    job.batch, job.row = batch, row
-            else:
-                for task in alike:
-                    task.job.batch, task.job.row = self._empty(1, task.job), 0
+                if job.column not in self._columns:
+                    self._columns[job.column] = self._new(job.results.size, shapes[0], job)
+        batch = self._columns.get(job.column)
+        usual = batch is not None and batch.dtype == job.dtype and list(batch.shape[1:])
+        for row, shape in zip(job.rows.tolist(), shapes, strict=True):
+            holders[row] = batch if shape == usual else self._new(1, shape, job)
+        return job if job.stacks else job.take(job.programs.first.inputs > 0)
 
-    def _empty(self, rows: int, job: Job) -> torch.Tensor:
-        shape = (rows, job.program.channels, *job.program.size)
-        layout = torch.contiguous_format if job.program.labels else self.memory_format
-        batch = torch.empty(shape, dtype=job.dtype, device=self.device, memory_format=layout)
+    def _new(self, rows: int, shape: list[int], job: Job) -> Tensor:
+        if self._memory_format == torch.channels_last and not job.programs.labels:
+            batch = self._empty((rows, *shape[1:], shape[0]), job.dtype).permute(0, 3, 1, 2)
+        else:
+            batch = self._empty((rows, *shape), job.dtype)
         self.tensors.append(batch)
         return batch
 
 
-def write(jobs: Sequence[Job], results: torch.Tensor) -> None:
-    """Store (B, C, H, W) results, of jobs with one dtype, in the jobs' places."""
-    dtype = jobs[0].dtype
-    if results.is_floating_point() and not dtype.is_floating_point:
+def holders_of(job: Job, rows: np.ndarray) -> list[Tensor]:
+    return picked(job.results.column(job.column), rows)
+
+
+def aim(passes: Passes, holders: list[Tensor], rows: np.ndarray) -> None:
+    """Point each pass at its row's place in its holder."""
+    for at in groups(map(id, holders)).values():
+        holder = holders[at[0]]
+        sample, *strides = (stride * holder.itemsize for stride in holder.stride())
+        passes.write_to(at, holder.data_ptr() + rows[at] % len(holder) * sample, strides)
+
+
+def write(job: Job, rows: np.ndarray, results: Tensor) -> None:
+    """Store the (B, C, H, W) results of a job's `rows` in their places."""
+    if results.is_floating_point() and not job.dtype.is_floating_point:
         results = results.round()
-        if dtype != torch.bool:
-            results.clamp_(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    for start, stop in _neighbours(jobs):
-        job = jobs[start]
-        job.batch.narrow(0, job.row, stop - start).copy_(results.narrow(0, start, stop - start))
-
-
-def _neighbours(jobs: Sequence[Job]) -> Iterator[tuple[int, int]]:
-    """The runs of jobs whose places follow one another."""
-    start = 0
-    for at in range(1, len(jobs)):
-        if jobs[at].batch is not jobs[start].batch or jobs[at].row != jobs[at - 1].row + 1:
-            yield start, at
-            start = at
-    yield start, len(jobs)
+        if job.dtype != torch.bool:
+            results.clamp_(torch.iinfo(job.dtype).min, torch.iinfo(job.dtype).max)
+    holders = holders_of(job, rows)
+    is_apart = (np.diff(rows) != 1) | (np.diff(list(map(id, holders))) != 0)
+    for start, stop in pairwise([0, *(is_apart.nonzero()[0] + 1).tolist(), len(rows)]):
+        holder, count = holders[start], stop - start
+        holder.narrow(0, int(rows[start]) % len(holder), count).copy_(
+            results.narrow(0, start, count)
+        )

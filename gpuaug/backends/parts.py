@@ -3,75 +3,72 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
+import torch
 
-from gpuaug._errors import BadSample
-from gpuaug.backends.outputs import Outputs, Task
+from gpuaug.backends.outputs import Outputs
 from gpuaug.device.streams import DeviceStream, takes_any_thread
+from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.jobs import Job
 
 
 class Runner(Protocol):
     """What a backend does with the jobs that `PartedWork` collects."""
 
+    device: torch.device
+    memory_format: torch.memory_format
     stream: DeviceStream
     part_bytes: int
 
-    def prepare(self, row: int, job: Job) -> Task:
+    def prepare(self, job: Job) -> list[Job]:
         """The host's share of a job, on the thread that added it."""
-        ...
 
-    def run(self, tasks: list[Task], outputs: Outputs) -> dict[int, BadSample]:
-        """Render tasks that are in row order, and return the rows that failed."""
-        ...
+    def run(self, jobs: list[Job], outputs: Outputs) -> None: ...
 
 
 class PartedWork:
     """A `BatchWork` that runs what is pending whenever its decoded size passes a budget."""
 
-    def __init__(self, runner: Runner, outputs: Outputs) -> None:
-        self._runner, self._outputs = runner, outputs
-        self._waits_for_hand_over = not takes_any_thread(outputs.device)
-        self._full: list[list[Task]] = []
-        self._pending: list[Task] = []
+    def __init__(self, runner: Runner) -> None:
+        device = runner.device
+        self._runner, self._waits_for_hand_over = runner, not takes_any_thread(device)
+        self._outputs = Outputs(
+            lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
+            runner.memory_format,
+        )
+        self._full: list[list[Job]] = []
+        self._pending: list[Job] = []
         self._pending_bytes = 0
-        self._failed: dict[int, BadSample] = {}
         self._error: Exception | None = None
         self._lock = threading.Lock()
         # Threads queue here while a part runs, and so decode no further ahead than one more.
         self._running = threading.Lock()
 
-    def add(self, row: int, jobs: Sequence[Job]) -> float:
-        began = time.perf_counter()
-        tasks = [self._runner.prepare(row, job) for job in jobs]
-        seconds = time.perf_counter() - began
-        size = sum(map(_working_bytes, tasks))
-        with self._lock:
-            self._pending += tasks
-            self._pending_bytes += size
-        del tasks  # Or the pixels would outlive their part while this thread waits.
-        if self._pending_bytes >= self._runner.part_bytes:
+    def add(self, job: Job) -> None:
+        budget = self._runner.part_bytes
+        pieces = [piece for own in self._runner.prepare(job) for piece in _pieces(own, budget)]
+        while pieces:
+            with self._lock:
+                # No name may hold the pixels, or they would outlive their part while this waits.
+                self._pending_bytes += pieces[0][1]
+                self._pending.append(pieces.pop(0)[0])
             try:
-                self._end_part(least_bytes=self._runner.part_bytes)
-            except Exception as error:  # It is the whole part's, so this row must not be blamed.
+                if self._pending_bytes >= budget:
+                    self._end_part(least_bytes=budget)
+            except Exception as error:  # It is the whole part's, so these rows must not be blamed.
                 self._error = error
-        return seconds
 
     def finish(self) -> None:
         if self._error is not None:
             raise self._error
         self._end_part(least_bytes=0)
 
-    def hand_over(self) -> dict[int, BadSample]:
+    def hand_over(self) -> None:
         self._run_full_parts()
         self._runner.stream.hand_over(self._outputs.tensors)
-        failed, self._failed = self._failed, {}
-        return failed
 
     def _end_part(self, least_bytes: int) -> None:
         with self._running:
@@ -85,15 +82,17 @@ class PartedWork:
 
     def _run_full_parts(self) -> None:
         while self._full:
-            # `tasks` keeps the device cache's tensors alive until the device has read them.
-            tasks = sorted(self._full.pop(0), key=itemgetter(0))
+            # `jobs` keeps the device cache's tensors alive until the device has read them.
+            jobs = self._full.pop(0)
             with self._runner.stream.working():
-                self._failed |= self._runner.run(tasks, self._outputs)
+                self._runner.run(jobs, self._outputs)
 
 
-def decoded(row: int, job: Job) -> Task:
-    """A task whose pixels are decoded on the host, or come from a cache."""
-    return Task(row, job, *job.load())
+def by_column(jobs: Sequence[Job]) -> list[Job]:
+    """As few jobs as stand for all of `jobs`."""
+    jobs = list(filter(None, jobs))
+    kinds = ((job.column, job.dtype, job.programs.labels, job.is_loaded) for job in jobs)
+    return [Job.joined(picked(jobs, alike)) for alike in groups(kinds).values()]
 
 
 def gist(error: BaseException) -> str:
@@ -102,14 +101,17 @@ def gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {text if len(text) <= 300 else '...' + text[-300:]}"
 
 
-def _working_bytes(task: Task) -> int:
-    """The memory that a task takes until it has run, beyond its output."""
-    _, job, pixels, first = task
-    size = 0
-    if pixels is None:
-        size = 3 * job.source.header.height * job.source.header.width
-    elif type(pixels) is np.ndarray:
-        size = pixels.nbytes
-    if len(job.program.steps) > 1:
-        size += 4 * job.program.channels * first.size[0] * first.size[1]
-    return size
+def _pieces(job: Job, budget: int) -> list[tuple[Job, int]]:
+    """Runs of rows that fit the budget, each with the memory that it takes beyond its output."""
+    if not job:
+        return []
+    first = job.programs.first
+    sizes = 4 * first.outputs * first.size.prod(1) * (job.programs.counts > 1)
+    if not job.is_loaded:
+        sizes += [3 * source.header.height * source.header.width for source in job.sources]
+    else:
+        sizes += [pixels.nbytes if type(pixels) is np.ndarray else 0 for pixels in job.sources]
+    if sizes.sum() <= budget:
+        return [(job, int(sizes.sum()))]
+    runs = groups(((sizes.cumsum() - sizes) // budget).tolist()).values()
+    return [(job.take(np.array(run)), int(sizes[run].sum())) for run in runs]

@@ -6,9 +6,12 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpuaug._errors import BadSample
+import numpy as np
+
 from gpuaug.backends.base import Backend, BatchWork
+from gpuaug.plan.rows import groups
 from gpuaug.samples.jobs import Job
+from gpuaug.storage.types import Opened
 
 if TYPE_CHECKING:
     from gpuaug.backends.kornia import KorniaBackend
@@ -110,17 +113,21 @@ class RoutedBackend:
         self.device, self.notes = others.device, others.notes
         self.waiting_threads = max(backend.waiting_threads for backend in self._backends)
 
-    def backend_for(self, job: Job) -> Backend:
-        header = job.source.header
-        if job.source.encoded is None or header.format != "JPEG" or job.program.labels:
+    def split(self, job: Job) -> Iterator[tuple[Backend, Job]]:
+        for backend, at in groups(self._backend_for(s, job) for s in job.sources).items():
+            yield backend, job.take(np.array(at))
+
+    def _backend_for(self, source: Opened, job: Job) -> Backend:
+        header = source.header
+        if source.encoded is None or header.format != "JPEG" or job.programs.labels:
             return self._others
         return self._small if header.height * header.width <= LARGEST_SMALL else self._large
 
-    def begin(self, rows: int) -> BatchWork:
-        return _RoutedWork(self, {backend: backend.begin(rows) for backend in self._backends})
+    def begin(self) -> BatchWork:
+        return _RoutedWork(self, {backend: backend.begin() for backend in self._backends})
 
     def route(self, job: Job) -> list[tuple[str, str]]:
-        return self.backend_for(job).route(job)
+        return self._backend_for(job.sources[0], job).route(job)
 
     def close(self) -> None:
         for backend in self._backends:
@@ -131,13 +138,14 @@ class _RoutedWork:
     def __init__(self, routed: RoutedBackend, works: dict[Backend, BatchWork]) -> None:
         self._routed, self._works = routed, works
 
-    def add(self, row: int, jobs: Sequence[Job]) -> float:
-        return sum(self._works[self._routed.backend_for(job)].add(row, [job]) for job in jobs)
+    def add(self, job: Job) -> None:
+        for backend, part in self._routed.split(job):
+            self._works[backend].add(part)
 
     def finish(self) -> None:
         for work in self._works.values():
             work.finish()
 
-    def hand_over(self) -> dict[int, BadSample]:
-        failures = (work.hand_over() for work in self._works.values())
-        return {row: problem for failed in failures for row, problem in failed.items()}
+    def hand_over(self) -> None:
+        for work in self._works.values():
+            work.hand_over()

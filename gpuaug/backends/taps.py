@@ -7,40 +7,30 @@ import math
 import numpy as np
 
 from gpuaug._jit import helper, kernel
-from gpuaug.plan.ops import Filter
-
-NO_FILTER, BILINEAR, BICUBIC, GAUSSIAN = range(4)
-FILTER_CODES = {None: NO_FILTER, "bilinear": BILINEAR, "bicubic": BICUBIC, "gaussian": GAUSSIAN}
+from gpuaug.plan.passes import CUBIC, GAUSSIAN
 
 
+@kernel
 def filter_taps(
-    start: float, stop: float, count: int, limit: int, filter: Filter
+    start: float, step: float, count: int, limit: int, code: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How `count` pixels spanning [start, stop] draw on `limit` input pixels.
+    """How `count` pixels from `start`, each `step` wide, draw on `limit` input pixels.
 
     Output i is the sum over k of `weights[i, k] * input[first[i] + k]`, all within the input.
     Returns `first` (int32) and `weights` (float32).
     """
-    return _taps_kernel(float(start), float(stop), count, limit, FILTER_CODES[filter])
-
-
-@kernel
-def _taps_kernel(
-    start: float, stop: float, count: int, limit: int, code: int
-) -> tuple[np.ndarray, np.ndarray]:
-    return axis_taps(start, stop, count, limit, code)
+    return axis_taps(start, step, count, limit, code)
 
 
 @helper
 def axis_taps(
-    start: float, stop: float, count: int, limit: int, code: int
+    start: float, step: float, count: int, limit: int, code: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    step = (stop - start) / count
     width = max(abs(step), 1.0)
     if code == GAUSSIAN:
         radius = int(2 * (width - 1) + 0.5) + 1.0
     else:
-        radius = width * (2.0 if code == BICUBIC else 1.0)
+        radius = width * (2.0 if code == CUBIC else 1.0)
     taps = min(math.ceil(2 * radius - 1e-9), limit)
     first = np.empty(count, np.int32)
     weights = np.empty((count, taps), np.float32)
@@ -53,7 +43,7 @@ def axis_taps(
                 weight = _mirrored_gaussian(low + k, centre, limit, (width - 1) / 2, radius - 1)
             else:
                 distance = abs(low + k + 0.5 - centre) / width
-                weight = _cubic(distance) if code == BICUBIC else max(1 - distance, 0.0)
+                weight = _cubic(distance) if code == CUBIC else max(1 - distance, 0.0)
             weights[i, k] = weight
             total += weight
         share = np.float32(1 / total)

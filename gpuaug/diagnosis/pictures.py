@@ -17,8 +17,8 @@ from gpuaug.diagnosis.values import Steps, normalization, reading_of
 from gpuaug.diagnosis.watching import unwrapped
 from gpuaug.loader import DataLoader
 from gpuaug.samples import nest
+from gpuaug.samples.columns import Marks
 from gpuaug.samples.leaves import Image, Leaf
-from gpuaug.samples.marking import Marks
 from gpuaug.transforms.arguments import positive_int
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from gpuaug._errors import GpuaugWarning, SampleError
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.failures import Failure
 from gpuaug.plan.draws import Draws
-from gpuaug.samples.marking import Marked
+from gpuaug.samples.collate import Sample
 
 _MOST_IN_A_ROW = 1000
 _MOST_ROUNDS = 200
@@ -20,7 +20,7 @@ _HINT = " To go on without such samples, give the loader on_error='skip'."
 
 class Row(NamedTuple):
     index: Any
-    sample: Marked
+    sample: Sample
 
 
 class Skipped:
@@ -71,7 +71,7 @@ class Triage:
             self.note_success()
             return []
         batch.hand_over()
-        rows: list[Row | None] = list(map(Row, fetched.indices, fetched.samples))
+        rows: list[Row | None] = list(map(Row, fetched.indices, batch.samples))
         for row in sorted(fetched.failures):
             self._excuse(fetched.failures[row], fetched.indices[row])
             rows[row] = None

@@ -2,83 +2,104 @@
 
 from __future__ import annotations
 
-import itertools
+import threading
 from collections.abc import Hashable
 from queue import SimpleQueue
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Any
 
+import numpy as np
+import torch
+
+from gpuaug.backends.base import BatchWork
 from gpuaug.loader.failures import failure_of
-from gpuaug.loader.fetching import Fetched, Task
+from gpuaug.loader.fetching import Fetched, FetchOrder
 from gpuaug.loader.order import Drawn
-from gpuaug.samples.marking import Marked
+from gpuaug.samples.columns import Table
+from gpuaug.samples.jobs import Results
 from gpuaug.storage.store import Request, Store, name_of
-
-if TYPE_CHECKING:
-    from gpuaug.backends.base import BatchWork
 
 Bell = SimpleQueue[None]
 """Rung by any thread that has moved a batch on, to wake the iterating thread."""
 
 
-def requests_for(sample: Marked, store: Store) -> dict[Hashable, Request]:
-    return {key: store.request(*file) for key, file in sample.files().items()}
+def requests_for(table: Table, position: int, store: Store) -> dict[Hashable, Request]:
+    return {key: store.request(*file) for key, file in table.files(position).items()}
 
 
 class Batch:
-    """A feed sets `fetched`, and the crew `is_done`. The iterating thread decides the rest."""
+    """A feed sets `fetched`, and the render pool `is_done`. The iterating thread does the rest."""
 
     work: BatchWork | None = None
     fetched: Fetched | None = None
     worker: int | None = None
     is_requested = is_started = is_done = _is_released = False
+    serial = _open_tasks = 0
     finish_seconds = collate_seconds = 0.0
 
-    def __init__(self, drawn: Drawn, task: Task, bell: Bell) -> None:
-        self.drawn, self.task, self.bell = drawn, task, bell
+    def __init__(self, drawn: Drawn, order: FetchOrder, bell: Bell) -> None:
+        self.drawn, self.order, self.bell = drawn, order, bell
+        self.samples: list[Any] = []
+        """Each row's table and position in it, or None where the dataset failed."""
         self.requests: list[dict[Hashable, Request] | None] = []
-        self.rows: list[int] = []
-        self.rows_done = itertools.count(1)
-        self.seconds: dict[int, tuple[float, float, float]] = {}
-        """For each rendered row: its time in reading, decoding and augmenting."""
+        self.results, self.read_seconds = Results(0), np.zeros(0)
+        self.task_seconds: list[float] = []
+        self._lock = threading.Lock()
 
     def deliver(self, fetched: Fetched) -> None:
+        size = 0 if fetched.is_collated else len(fetched.indices)
+        self.results, self.read_seconds = Results(size), np.zeros(size)
+        self.samples, self.requests = [None] * size, [None] * size
+        for table in fetched.tables:
+            table.results = self.results
+            for position, row in enumerate(table.rows):
+                self.samples[row] = table, position
         self.fetched = fetched
         self.drop_errors_if_released(fetched)
         self.bell.put(None)
+
+    def count_tasks(self, change: int) -> int:
+        """How many of its tasks are not yet done."""
+        with self._lock:
+            self._open_tasks += change
+            return self._open_tasks
 
     def drop_errors_if_released(self, fetched: Fetched) -> None:
         """Errors hold frames that hold them in turn, and a thread may add one after `release`."""
         if self._is_released:
             fetched.failures.clear()
+            self.results.failures.clear()
             fetched.error = None
 
     def request_files(self, store: Store) -> int:
         """Announce the samples' files to slow storage, and return how many were announced."""
-        assert self.fetched is not None
-        samples = self.fetched.samples
-        self.rows = [row for row, sample in enumerate(samples) if sample]
-        self.requests, self.is_requested = [None] * len(samples), True
+        self.is_requested = True
         if not store.reads_ahead:
             return 0
-        for row in self.rows:
-            self.requests[row] = requests_for(samples[row], store)
+        self.requests = [
+            (s and s[0].has_files and requests_for(*s, store)) or None for s in self.samples
+        ]
         return sum(map(len, filter(None, self.requests)))
 
     def hand_over(self) -> None:
-        """Take the backend's outputs, and note the samples that failed in it."""
+        """Take the backend's outputs, and note the samples that failed on the way."""
         began, work, fetched, self.work = perf_counter(), self.work, self.fetched, None
         if work is not None and fetched is not None:
-            for row, problem in work.hand_over().items():
+            work.hand_over()
+            for row, error in self.results.failures.items():
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise error
                 source = next(iter(self.files_of(row)), None)
-                fetched.failures[row] = failure_of(problem, "the backend", source)
+                fetched.failures[row] = failure_of(error, "a transform or its backend", source)
         self.finish_seconds += perf_counter() - began
 
     def files_of(self, row: int) -> list[str]:
         """The names of a fetched sample's files."""
-        samples = self.fetched.samples if self.fetched else ()
-        sample = samples[row] if row < len(samples) else None
-        return [name_of(source) for source, _ in sample.files().values()] if sample else []
+        return [
+            name_of(source)
+            for table, position in filter(None, self.samples[row : row + 1])
+            for source, _ in table.files(position).values()
+        ]
 
     def release(self) -> None:
         """Let go of the bytes and tensors, whoever may still hold the batch itself."""
@@ -88,4 +109,5 @@ class Batch:
                 request.cancel()
         if (fetched := self.fetched) is not None:
             self.drop_errors_if_released(fetched)
-        self.requests, self.fetched, self.work = [], None, None
+        self.requests, self.samples, self.fetched, self.work = [], [], None, None
+        self.results = Results(0)

@@ -13,43 +13,21 @@ from gpuaug.backends.base import Backend
 from gpuaug.loader import randomness
 from gpuaug.loader.display import Text
 from gpuaug.loader.failures import failure_of
-from gpuaug.loader.fetching import NO_ROW, Fetched, Fetcher, Task
+from gpuaug.loader.fetching import NO_ROW, Fetched, Fetcher, FetchOrder
 from gpuaug.loader.iteration import recipe_of
 from gpuaug.loader.order import generators_of
-from gpuaug.plan.colour import Colour
-from gpuaug.plan.draws import Draws
-from gpuaug.plan.ops import Barrier, Cast, Form, Op, Warp
-from gpuaug.plan.program import Resample, Step
+from gpuaug.plan.ops import ArrayForm, Barrier, Cast, Colour, Op, Present, Warp
+from gpuaug.plan.passes import COPY, SAMPLINGS, Programs
 from gpuaug.samples import nest
-from gpuaug.samples.jobs import Job
-from gpuaug.samples.leaves import Leaf
-from gpuaug.samples.marking import Slot
-from gpuaug.samples.planning import plan_sample
-from gpuaug.samples.tracks import Plan, Resolver
+from gpuaug.samples.jobs import Job, Results
+from gpuaug.samples.planning import Planner
+from gpuaug.samples.tracks import Track
 from gpuaug.transforms.containers import as_transform
 
 if TYPE_CHECKING:
     from gpuaug.loader.loader import DataLoader
 
 _MOST_TRIED = 8
-
-
-class _Witness:
-    """Stands in for the transform, and keeps each leaf's operations, view by view."""
-
-    def __init__(self, transform: Any) -> None:
-        self._transform = transform
-        self.ops: dict[int, list[list[Op]]] = {}
-
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        leaves = [track.leaf for track in plan.tracks]
-        as_transform(self._transform)._extend(plan, draws)
-        for view in plan.branches():
-            for leaf, track in zip(leaves, view.settled(), strict=False):
-                self.ops.setdefault(id(leaf), []).append(track.ops)
-
-    def ops_of(self, leaf: Leaf, view: int) -> list[Op]:
-        return self.ops[id(leaf)][view] if self.ops else Resolver({}).track(leaf).ops
 
 
 def explain(loader: DataLoader) -> Text:
@@ -94,7 +72,7 @@ def _one_sample(loader: DataLoader) -> Fetched | None:
     fetcher = Fetcher(recipe_of(loader)._replace(drop_last=False), [NO_ROW])
     fetched = None
     for index in _candidates(loader):
-        fetched = fetcher.fetch(Task([index], b"explain/", is_spare=True))
+        fetched = fetcher.fetch(FetchOrder([index], b"explain/", is_spare=True))
         if fetched.error is not None:
             raise fetched.error
         if not fetched.failures:
@@ -106,11 +84,11 @@ def _one_sample(loader: DataLoader) -> Fetched | None:
 
 def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
     backend = loader._session.open(loader)
-    sample, index = fetched.samples[0], fetched.indices[0]
-    witness = _Witness(loader.transform)
-    transform = None if loader.transform is None else witness
+    table, index = fetched.tables[0], fetched.indices[0]
+    table.results, planner = Results(1), Planner(table, [0], [fetched.keys[0]], [{}])
+    extend = None if loader.transform is None else as_transform(loader.transform)._extend
     try:
-        plan_sample(sample, {}, transform, fetched.keys[0], loader.dtype)
+        jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
     except Exception as error:
         raise failure_of(error, "a transform").error(index) from error
     threads = loader._session.threads
@@ -118,34 +96,32 @@ def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
     if loader.transform is not None:
         yield f"Transform: {loader.transform!r}"
     yield f"One draw for dataset[{index!r}]:"
-    for slot in sample.slots:
-        yield from _slot(slot, witness, backend)
+    for column in table.leaves:
+        for view in range(column.views or 1):
+            name = nest.describe(column.path) + (f", view {view}" if column.views else "")
+            if job := jobs.get(key := (column.path, view)):
+                yield from _pixels(f"{name}: {column.leaf!r}", job, planner.tracks[key], backend)
+            else:
+                yield f"  {name}: {type(column.leaf).__name__}, moved on the host"
     yield from (f"Note: {note}" for note in backend.notes)
 
 
-def _slot(slot: Slot, witness: _Witness, backend: Backend) -> Iterator[str]:
-    for view, result in enumerate(slot.results if slot.leaf is not None else ()):
-        assert slot.leaf is not None
-        name = nest.describe(slot.path) + (f", view {view}" if slot.viewed else "")
-        if not isinstance(result, Job):
-            yield f"  {name}: {type(slot.leaf).__name__}, moved on the host"
-            continue
-        header, program = result.source.header, result.program
-        yield (
-            f"  {name}: {slot.leaf!r}, {header.format} {_size((header.height, header.width))} to "
-            f"{(program.channels, *program.size)} {result.dtype}"
-        )
-        ops = witness.ops_of(slot.leaf, view)
-        ops = [op for op in ops if isinstance(op, Warp) or not program.labels]
-        ops = [op for op in ops if not isinstance(op, Form | Barrier)]
-        yield f"    steps: {', '.join(map(_op, ops)) or 'none'}"
-        passes = list(map(_step, program.steps))
-        yield f"    fused into {len(passes)} pass(es): {'; '.join(passes)}"
-        yield from (f"    {stage}: {runner}" for stage, runner in backend.route(result))
+def _pixels(title: str, job: Job, track: Track, backend: Backend) -> Iterator[str]:
+    header, programs = job.sources[0].header, job.programs
+    yield (
+        f"  {title}, {header.format} {_size((header.height, header.width))} to "
+        f"{tuple(programs.shapes[0].tolist())} {job.dtype}"
+    )
+    ops = [op for _, op in track.ops if isinstance(op, Warp) or not programs.labels]
+    ops = [op for op in ops if not isinstance(op, ArrayForm | Present | Barrier)]
+    yield f"    steps: {', '.join(map(_op, ops)) or 'none'}"
+    passes = list(_passes(programs))
+    yield f"    fused into {len(passes)} pass(es): {'; '.join(passes)}"
+    yield from (f"    {stage}: {runner}" for stage, runner in backend.route(job))
 
 
 def _size(size: Any) -> str:
-    return f"({size[0]}, {size[1]})"
+    return f"({size[0]:.0f}, {size[1]:.0f})"
 
 
 def _op(op: Op) -> str:
@@ -155,29 +131,30 @@ def _op(op: Op) -> str:
         return "scale and shift values"
     if not isinstance(op, Warp):
         return type(op).__name__
-    along_x, skew_x, _, skew_y, along_y, *perspective = op.backward
-    if skew_x or skew_y or len(perspective) > 1:
+    (along_x, skew_x, _), (skew_y, along_y, _), perspective = op.backward[0]
+    if skew_x or skew_y or perspective[:2].any():
         kind = "warp"
     elif abs(along_x) != 1 or abs(along_y) != 1:
         kind = "resize"
+    elif min(along_x, along_y) < 0:
+        kind = "flip"
     else:
-        kind = (
-            "flip" if min(along_x, along_y) < 0 else "crop" if op.fill is None else "shift or pad"
-        )
-    return f"{kind} to {_size(op.size)}"
+        kind = "crop" if op.fill is None else "shift or pad"
+    return f"{kind} to {_size(op.sizes[0])}"
 
 
-def _step(step: Step) -> str:
-    if not isinstance(step, Resample):
-        return type(step).__name__
-    left, top, right, bottom = step.window
-    parts = [f"cut {_size((bottom - top, right - left))}"]
-    if step.filter is not None:
-        parts.append(f"antialiased resize to {_size(step.middle)}")
-    if step.region[0] > step.region[2] or step.region[1] > step.region[3]:
-        parts.append("flip")
-    if step.matrix is not None:
-        parts.append(f"{step.interpolation} warp to {_size(step.size)}")
-    if step.colour is not None:
-        parts.append("colour matrix")
-    return " + ".join(parts + ["fill"] * bool(step.borders))
+def _passes(programs: Programs) -> Iterator[str]:
+    for at in range(programs.counts[0]):
+        one = programs.passes[0, at]
+        resizes, recolours = one.filter, one.mixed or one.offset.any()
+        parts = {
+            f"cut {_size((one.window[1] - one.window[0])[::-1])}": True,
+            f"antialiased resize to {_size(one.middle)}": resizes,
+            "flip": one.step.min() < 0,
+            f"{SAMPLINGS[int(one.sampling)]} warp to {_size(one.size)}": one.sampling != COPY,
+            "colour matrix": recolours or (one.scale[: int(one.outputs)] != 1).any(),
+            "fill": one.border_count,
+        }
+        yield " + ".join(part for part, is_there in parts.items() if is_there)
+        if one.then >= 0:
+            yield type(programs.steps[int(one.then)]).__name__

@@ -11,7 +11,7 @@ from gpuaug.loader.fetching import NO_ROW, Fetched, Fetcher, Recipe
 from gpuaug.loader.threads import Hold, join_all, stack_of, start_thread
 
 
-class Whereabouts(NamedTuple):
+class FetchLocation(NamedTuple):
     """The batch and row that some part of a feed is busy with."""
 
     batch: Batch | None
@@ -34,7 +34,7 @@ class Feed(Protocol):
     def check(self) -> None:
         """Raise if a batch can no longer come."""
 
-    def locate(self, batch: Batch) -> Whereabouts | None:
+    def locate(self, batch: Batch) -> FetchLocation | None:
         """What keeps this batch from being fetched."""
 
     def close(self, patience: float) -> None: ...
@@ -64,7 +64,7 @@ class LocalFeed:
     def _fetch(self, batch: Batch) -> None:
         self._busy = batch, threading.get_ident()
         try:
-            batch.deliver(self._fetcher.fetch(batch.task))
+            batch.deliver(self._fetcher.fetch(batch.order))
         finally:
             self._busy = None
 
@@ -82,9 +82,9 @@ class LocalFeed:
     def check(self) -> None:
         """Nothing here can die unseen."""
 
-    def locate(self, batch: Batch) -> Whereabouts | None:
+    def locate(self, batch: Batch) -> FetchLocation | None:
         busy = self._busy
-        return busy and Whereabouts(busy[0], self._at[0], "this process", stack_of(busy[1]))
+        return busy and FetchLocation(busy[0], self._at[0], "this process", stack_of(busy[1]))
 
     def close(self, patience: float) -> None:
         self._is_closed = True

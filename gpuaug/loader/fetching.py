@@ -12,7 +12,8 @@ from torch.utils import data
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.loader.failures import Failure, failure_of
 from gpuaug.plan.draws import enter_scope, nested_scope
-from gpuaug.samples.marking import Marked, Marks, mark
+from gpuaug.plan.rows import in_tables, picked
+from gpuaug.samples.columns import Marks, Table, marked
 
 NO_ROW = -1
 
@@ -40,7 +41,7 @@ class Recipe(NamedTuple):
         return self.has_transform or bool(self.leaves) or self.has_default_collate or is_ours
 
 
-class Task(NamedTuple):
+class FetchOrder(NamedTuple):
     """A batch to fetch. Its samples' keys are `key` and their places, counted from `start`."""
 
     indices: Sequence[Any]
@@ -51,11 +52,11 @@ class Task(NamedTuple):
 
 @dataclass(slots=True)
 class Fetched:
-    """A batch's `samples`, with None for each failure. With no leaves it is `collated` instead."""
+    """A batch's rows: in `tables`, or among the `failures`. With no leaves it is `collated`."""
 
     indices: Sequence[Any] = ()
     keys: Sequence[bytes] = ()
-    samples: Any = ()
+    tables: Sequence[Table] = ()
     failures: dict[int, Failure] = field(default_factory=dict)
     has_leaves: bool = False
     is_collated: bool = False
@@ -81,13 +82,14 @@ class Fetcher:
         if self._is_iterable and self._stream is None:
             self._stream = iter(self._recipe.dataset)
 
-    def fetch(self, task: Task) -> Fetched:
+    def fetch(self, task: FetchOrder) -> Fetched:
         began, fetched = perf_counter(), Fetched()
         try:
             with nested_scope(b"%b%d/fetch" % (task.key, task.start)):
                 values = (self._read_on if self._is_iterable else self._look_up)(task, fetched)
                 self._at[0] = NO_ROW
                 if not fetched.is_end:
+                    self._tabulate(values, fetched)
                     self._collate_unless_rendered(task, fetched, values)
         except Exception as error:
             fetched = Fetched(error=error)
@@ -95,7 +97,7 @@ class Fetcher:
         fetched.seconds = perf_counter() - began
         return fetched
 
-    def _look_up(self, task: Task, fetched: Fetched) -> Any:
+    def _look_up(self, task: FetchOrder, fetched: Fetched) -> Any:
         fetched.indices, fetched.keys = task.indices, _keys(task.key, task.start, len(task.indices))
         getitems = self._getitems
         if getitems is None:
@@ -106,41 +108,21 @@ class Fetcher:
             values = self._one_by_one(lambda index: _only(getitems([index])), fetched)
             if not fetched.failures:
                 raise
-        else:
-            self._mark_all(values, fetched)
         return values
 
     def _one_by_one(self, get: Callable[[Any], Any], fetched: Fetched) -> list[Any]:
-        indices, keys = fetched.indices, fetched.keys
-        values, at = [], self._at
-        fetched.samples = samples = []
-        for row, index in enumerate(indices):
+        values, at, keys = [], self._at, fetched.keys
+        for row, index in enumerate(fetched.indices):
             at[0] = row
             enter_scope(keys[row])
-            value = sample = None
             try:
-                value = get(index)
-                sample = self._mark(value)
+                values.append(get(index))
             except Exception as error:
+                values.append(None)
                 fetched.failures[row] = failure_of(error, "__getitem__")
-            values.append(value)
-            samples.append(sample)
         return values
 
-    def _mark_all(self, values: Any, fetched: Fetched) -> None:
-        """Mark what `__getitems__` returned, which may be anything that collate_fn understands."""
-        if not isinstance(values, list | tuple) or len(values) != len(fetched.indices):
-            if self._recipe.has_transform or self._recipe.leaves:
-                raise Misuse("__getitems__ must return a list with one sample for each index.")
-            return
-        fetched.samples = [None] * len(values)
-        for row, value in enumerate(values):
-            try:
-                fetched.samples[row] = self._mark(value)
-            except Exception as error:
-                fetched.failures[row] = failure_of(error, "__getitem__")
-
-    def _read_on(self, task: Task, fetched: Fetched) -> list[Any]:
+    def _read_on(self, task: FetchOrder, fetched: Fetched) -> list[Any]:
         first, values = self._streamed, []
         keys = _keys(b"%bstream %d/" % (task.key, self._worker), first, len(task.indices))
         self.open()
@@ -158,29 +140,42 @@ class Fetcher:
             self._streamed += 1
         fetched.is_end = not values or (self._recipe.drop_last and len(values) < len(keys))
         fetched.indices, fetched.keys = range(first, self._streamed), keys
-        self._mark_all(values, fetched)
         return values
 
-    def _mark(self, value: Any) -> Marked:
-        if value is None:
-            raise _NoSample("the dataset returned None. Return a sample, or raise an error.")
-        if self._expects_leaves:
-            return mark(value, self._recipe.leaves)
-        sample = mark(value, implicit=False)
-        return mark(value) if sample.slots else sample
+    def _tabulate(self, values: Any, fetched: Fetched) -> None:
+        """`__getitems__` may return anything that collate_fn understands, which makes no table."""
+        marks = self._recipe.leaves
+        if not isinstance(values, list | tuple) or len(values) != len(fetched.indices):
+            if self._recipe.has_transform or marks:
+                raise Misuse("__getitems__ must return a list with one sample for each index.")
+            return
 
-    def _collate_unless_rendered(self, task: Task, fetched: Fetched, values: Any) -> None:
+        def fail(row: int, error: Exception) -> None:
+            fetched.failures[row] = failure_of(error, "__getitem__")
+
+        def table(rows: list[int]) -> Table:
+            samples = picked(values, rows)
+            if any(sample is None for sample in samples):
+                raise _NoSample("the dataset returned None. Return a sample, or raise an error.")
+            if not self._expects_leaves and not (plain := Table(samples, rows, False)).leaves:
+                return plain
+            return Table([marked(sample, marks) for sample in samples] if marks else samples, rows)
+
+        rows = [row for row in range(len(values)) if row not in fetched.failures]
+        fetched.tables = in_tables(rows, table, fail)
+
+    def _collate_unless_rendered(self, task: FetchOrder, fetched: Fetched, values: Any) -> None:
         recipe = self._recipe
-        fetched.has_leaves = recipe.has_transform or any(s and s.slots for s in fetched.samples)
+        fetched.has_leaves = recipe.has_transform or any(table.leaves for table in fetched.tables)
         if fetched.has_leaves or task.is_spare or not self._only_nones_to_filter(fetched):
             return
         try:
             fetched.collated = recipe.collate_fn(values if recipe.is_batched else values[0])
         except (TypeError, RuntimeError):
-            if recipe.collate_fn is not data.default_collate or not fetched.samples:
+            if recipe.collate_fn is not data.default_collate or not fetched.tables:
                 raise
             return  # gpuaug's own collation takes dataclasses, and names the samples that differ.
-        fetched.is_collated, fetched.samples, fetched.keys = True, (), fetched.keys[:1]
+        fetched.is_collated, fetched.tables, fetched.keys = True, (), fetched.keys[:1]
         fetched.failures.clear()
 
     def _only_nones_to_filter(self, fetched: Fetched) -> bool:

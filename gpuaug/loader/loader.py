@@ -21,7 +21,7 @@ from gpuaug.loader.order import generators_of, samplers_of
 from gpuaug.loader.position import Position, check_same, from_state, to_state
 from gpuaug.loader.session import Session
 from gpuaug.loader.stats import Stats, summarise
-from gpuaug.samples.marking import Marks
+from gpuaug.samples.columns import Marks
 from gpuaug.storage.settings import Cache, as_cache
 from gpuaug.transforms.containers import as_transform
 

@@ -17,10 +17,10 @@ from gpuaug._errors import BackendUnavailable, StallError
 from gpuaug.backends.choice import resolve_device
 from gpuaug.device.streams import queued_work
 from gpuaug.loader.batch import Batch, Bell
-from gpuaug.loader.crew import Crew
 from gpuaug.loader.feeds import Feed
-from gpuaug.loader.fetching import Fetched, Task
+from gpuaug.loader.fetching import Fetched, FetchOrder
 from gpuaug.loader.order import Drawn, Order
+from gpuaug.loader.rendering import RenderPool
 from gpuaug.loader.threads import Hold
 from gpuaug.loader.watchdog import Watchdog, what_is_stuck
 from gpuaug.transforms.containers import as_transform
@@ -42,7 +42,7 @@ def _work_before_the_pass(loader: DataLoader) -> list[torch.cuda.Event]:
 
 
 class Pipeline:
-    """Runs on the iterating thread. Feeds and crew only ring the bell, so there are no locks.
+    """Runs on the iterating thread. Feeds and renderers only ring the bell, so there are no locks.
 
     `unseen` is the number of an iterable dataset's batches to fetch and drop, after a resume.
     """
@@ -53,7 +53,7 @@ class Pipeline:
         self._in_order = loader.in_order or not loader.num_workers
         self._bell: Bell = SimpleQueue()
         self._pending: list[Batch] = []
-        self._crew: Crew | None = None
+        self._renderers: RenderPool | None = None
         self._is_exhausted = False
         # With no leaves nothing is rendered, and looking further than torch does gains nothing.
         self._render_depth = self._files_per_batch = 0
@@ -80,8 +80,8 @@ class Pipeline:
     def refill(self, step: float) -> None:
         """`fill`, just before a batch is handed to a user whose last step took `step` seconds."""
         is_ahead = all(batch.is_done for batch in self._pending if batch.is_started)
-        if self._crew and is_ahead and step > 4 * Hold.SECONDS:
-            self._crew.hold.begin()
+        if self._renderers and is_ahead and step > 4 * Hold.SECONDS:
+            self._renderers.hold.begin()
             self._feed.hold.begin()
             last = self._pending[-1].fetched if self._pending else None
             is_quick = last is not None and last.seconds < _QUICK_FETCH_SECONDS
@@ -100,14 +100,14 @@ class Pipeline:
         try:
             drawn = self._order.draw()
         except Exception as error:  # The batches before it are still the user's.
-            batch = Batch(Drawn(-1, 0, (), 0), Task((), b""), self._bell)
+            batch = Batch(Drawn(-1, 0, (), 0), FetchOrder((), b""), self._bell)
             batch.fetched, self._is_exhausted = Fetched(error=error), True
             self._pending.append(batch)
             return
         if drawn is None:
             self._is_exhausted = True
             return
-        batch = Batch(drawn, Task(drawn.indices, self._order.key, drawn.start), self._bell)
+        batch = Batch(drawn, FetchOrder(drawn.indices, self._order.key, drawn.start), self._bell)
         self._pending.append(batch)
         self._feed.submit(batch)
 
@@ -136,18 +136,18 @@ class Pipeline:
         if not fetched.has_leaves:
             batch.is_started = batch.is_done = True
             return
-        crew = self._crew or self._hire()
+        renderers = self._renderers or self._start_renderers()
         if not batch.is_requested:
             files = batch.request_files(self._session.store)
             self._files_per_batch = max(self._files_per_batch, files)
         if not self._render_depth:
             # Small batches need more of them to give every thread something to do.
-            enough = math.ceil(2 * len(crew.hands) / max(1, len(fetched.indices)))
+            enough = math.ceil(2 * len(renderers.threads) / max(1, len(fetched.indices)))
             self._render_depth = 1 + max(self._loader.prefetch_factor or _USUAL_PREFETCH, enough)
         if started < self._render_depth:
-            crew.start(batch)
+            renderers.start(batch)
 
-    def _hire(self) -> Crew:
+    def _start_renderers(self) -> RenderPool:
         began, loader = perf_counter(), self._loader
         backend = self._session.open(loader)
         transform = None if loader.transform is None else as_transform(loader.transform)
@@ -158,10 +158,12 @@ class Pipeline:
             and loader._auto_collation
         )
         session, collates_to = self._session, loader.memory_format if collates else None
-        self._crew = Crew(backend, session.store, transform, loader.dtype, collates_to, self._after)
-        self._crew.hire(session.threads)
+        self._renderers = RenderPool(
+            backend, session.store, transform, loader.dtype, collates_to, self._after
+        )
+        self._renderers.start_threads(session.threads)
         self._deadline += perf_counter() - began  # Loading a backend is no stall.
-        return self._crew
+        return self._renderers
 
     def take(self) -> Batch | None:
         """Wait for the next batch to be done. It is then the caller's to release."""
@@ -178,7 +180,7 @@ class Pipeline:
 
     def spare(self, for_batch: Batch, indices: Sequence[Any], key: bytes) -> Batch:
         """Fetch and render some samples outside the sampler's order."""
-        batch = Batch(for_batch.drawn, Task(indices, key, is_spare=True), self._bell)
+        batch = Batch(for_batch.drawn, FetchOrder(indices, key, is_spare=True), self._bell)
         batch.worker = for_batch.worker
         self._feed.submit(batch)
         while True:
@@ -196,8 +198,8 @@ class Pipeline:
 
     def _wait(self, batch: Batch) -> None:
         self._awaited = batch
-        if self._crew:
-            self._crew.hold.end()
+        if self._renderers:
+            self._renderers.hold.end()
             self._feed.hold.end()
         if batch.fetched is None:
             self._feed.check()
@@ -210,24 +212,24 @@ class Pipeline:
             )
         with contextlib.suppress(Empty):
             self._bell.get(timeout=min(left, _CHECK_SECONDS))
-        if self._loader.timeout and self._crew and self._crew.is_compiling():
+        if self._loader.timeout and self._renderers and self._renderers.is_compiling():
             self._deadline += perf_counter() - began
 
     def _what_is_stuck(self) -> str:
         batch = self._awaited or next(iter(self._pending), None)
         return what_is_stuck(
-            batch, self._feed, self._crew.hands if self._crew else (), self._thread
+            batch, self._feed, self._renderers.threads if self._renderers else (), self._thread
         )
 
     def close(self, patience: float) -> None:
         self._is_exhausted = True
         self._watchdog.close()
-        if self._crew is not None:
-            self._crew.stop()
+        if self._renderers is not None:
+            self._renderers.stop()
         pending, self._pending = self._pending, []
         for batch in pending:
             batch.release()  # This also frees a thread that waits for one of its reads.
         self._feed.close(patience)
-        if self._crew is not None:
-            self._crew.join(patience)
+        if self._renderers is not None:
+            self._renderers.join(patience)
         self._bell.put(None)

@@ -22,9 +22,9 @@ import torch
 
 from gpuaug.loader import worker as in_worker
 from gpuaug.loader.batch import Batch
-from gpuaug.loader.crew import crews_paused
-from gpuaug.loader.feeds import Whereabouts
+from gpuaug.loader.feeds import FetchLocation
 from gpuaug.loader.fetching import NO_ROW
+from gpuaug.loader.rendering import rendering_paused
 from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, Hold, join_all, start_thread
 from gpuaug.loader.transport import SHARED_MEMORY_REMEDY
 from gpuaug.loader.worker import NO_TICKET, ROW, STACK_SIGNAL, STOP, TICKET, Errand, Setup
@@ -61,7 +61,7 @@ class Pool:
             self._board.share_memory_()
         self._states = self._board.numpy()
         try:
-            with crews_paused():
+            with rendering_paused():
                 for number in range(setup.workers):
                     self._start(context or torch.multiprocessing, number)
         finally:
@@ -144,7 +144,7 @@ class Pool:
         name = next((known.name for known in signal.Signals if known == -code), None)
         how = f"was killed by {name}" if name else f"ended with status {code}"
         batch, row = self._busy_with(number)
-        indices = batch.task.indices if batch else ()
+        indices = batch.order.indices if batch else ()
         if 0 <= row < len(indices) and indices[row] is not None:
             how += f" while fetching dataset[{indices[row]!r}]"
         return (
@@ -156,7 +156,7 @@ class Pool:
         state = self._states[number]
         return self.open_tickets.get(int(state[TICKET])), int(state[ROW])
 
-    def locate(self, number: int) -> Whereabouts:
+    def locate(self, number: int) -> FetchLocation:
         worker, stack = self._workers[number], b""
         place = f"worker {number} (pid {worker.process.pid})"
         with contextlib.suppress(OSError):
@@ -168,7 +168,7 @@ class Pool:
                     stack += part
         # faulthandler lists the innermost call first, under a heading.
         frames = stack.decode(errors="replace").splitlines(keepends=True)[12:0:-1]
-        return Whereabouts(*self._busy_with(number), place, "".join(frames))
+        return FetchLocation(*self._busy_with(number), place, "".join(frames))
 
     def close(self, patience: float = PATIENCE_SECONDS) -> None:
         if self.is_closed:
@@ -214,7 +214,7 @@ class PoolFeed:
             batch.worker = self._last = self._next_worker()
         ticket = next(self._pool.tickets)
         self._pool.open_tickets[ticket] = batch
-        self._pool.post(batch.worker, Errand(self._stream, ticket, batch.task, self._pipe_seed))
+        self._pool.post(batch.worker, Errand(self._stream, ticket, batch.order, self._pipe_seed))
 
     def _next_worker(self) -> int:
         in_turn = sorted(self._workers, key=lambda worker: worker <= self._last)
@@ -229,7 +229,7 @@ class PoolFeed:
     def check(self) -> None:
         self._pool.check()
 
-    def locate(self, batch: Batch) -> Whereabouts | None:
+    def locate(self, batch: Batch) -> FetchLocation | None:
         is_held = batch.fetched is None and not self._pool.is_closed
         return self._pool.locate(batch.worker) if is_held and batch.worker is not None else None
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gpuaug._errors import warn_once
-
-if TYPE_CHECKING:
-    from gpuaug.loader.batch import Batch
+from gpuaug.loader.batch import Batch
 
 _MOST_SPANS = 512
 _MOST_SLOW_FILES = 5
@@ -62,10 +60,9 @@ class Recorder:
     ) -> None:
         """`step` is the user's time since the last batch, and None at the start of a pass."""
         assert batch.fetched is not None
-        storage = decode = augment = 0.0
-        if batch.seconds:
-            storage, decode, augment = map(sum, zip(*batch.seconds.values(), strict=True))
-            self._note_slow_files(batch)
+        storage, decode = float(batch.read_seconds.sum()), float(batch.results.decode_seconds.sum())
+        augment = max(0.0, sum(batch.task_seconds) - storage - decode)
+        self._note_slow_files(batch)
         # DALI decodes when the batch is finished, where the other backends only augment.
         decode += batch.finish_seconds * self.decodes_late
         augment += batch.finish_seconds * (not self.decodes_late)
@@ -98,8 +95,9 @@ class Recorder:
 
     def _note_slow_files(self, batch: Batch) -> None:
         is_warm = self.warm_up.batches == WARM_UP_BATCHES
-        for row, (storage, decode, _) in batch.seconds.items():
-            seconds = storage + decode if is_warm else storage
+        times = batch.read_seconds + is_warm * batch.results.decode_seconds
+        for row in (-times).argsort()[:_MOST_SLOW_FILES].tolist():
+            seconds = float(times[row])
             if seconds > self._slow_floor and (name := " + ".join(batch.files_of(row))):
                 slowest = self.slowest
                 slowest[name] = max(seconds, slowest.get(name, 0.0))

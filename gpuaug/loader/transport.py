@@ -47,7 +47,7 @@ def _sendable(fetched: Fetched, worker: int) -> Fetched:
     }
     return replace(
         fetched,
-        samples=_Samples(fetched.samples) if fetched.samples else (),
+        tables=_Tables(fetched.tables) if fetched.tables else (),  # type: ignore[arg-type]
         failures=failures,
         error=fetched.error and _portable(fetched.error, worker),
     )
@@ -106,11 +106,11 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-class _Samples:
-    """Unpickles as `samples`, with all their large arrays in one block of shared memory."""
+class _Tables:
+    """Unpickles as `tables`, with all their large arrays in one block of shared memory."""
 
-    def __init__(self, samples: Any) -> None:
-        self._samples = samples
+    def __init__(self, tables: Any) -> None:
+        self._tables = tables
         self._large: list[memoryview] = []
 
     def _stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
@@ -121,7 +121,7 @@ class _Samples:
 
     def __reduce__(self) -> tuple[Any, ...]:
         stream = io.BytesIO()
-        _Pickler(stream, protocol=5, buffer_callback=self._stays_in_band).dump(self._samples)
+        _Pickler(stream, protocol=5, buffer_callback=self._stays_in_band).dump(self._tables)
         if not self._large:
             return pickle.loads, (stream.getvalue(),)
         spans, end = [], 0
@@ -131,9 +131,9 @@ class _Samples:
         block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(end))
         for (start, stop), view in zip(spans, self._large, strict=True):
             block.numpy()[start:stop] = view
-        return _load_samples, (stream.getvalue(), block, spans)
+        return _load_tables, (stream.getvalue(), block, spans)
 
 
-def _load_samples(pickled: bytes, block: torch.Tensor, spans: list[tuple[int, int]]) -> Any:
+def _load_tables(pickled: bytes, block: torch.Tensor, spans: list[tuple[int, int]]) -> Any:
     memory = block.numpy()
     return pickle.loads(pickled, buffers=[memory[start:stop] for start, stop in spans])

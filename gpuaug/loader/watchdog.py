@@ -11,8 +11,9 @@ from typing import Any
 
 from gpuaug._errors import GpuaugWarning
 from gpuaug.loader.batch import Batch
-from gpuaug.loader.crew import Hand
-from gpuaug.loader.feeds import Feed, Whereabouts
+from gpuaug.loader.feeds import Feed, FetchLocation
+from gpuaug.loader.fetching import NO_ROW
+from gpuaug.loader.rendering import RenderThread
 from gpuaug.loader.threads import is_compiling, join_all, stack_of, start_thread
 from gpuaug.storage.store import name_of
 
@@ -56,15 +57,14 @@ class Watchdog:
 
 
 def what_is_stuck(
-    batch: Batch | None, feed: Feed, hands: Sequence[Hand], iterating_thread: int
+    batch: Batch | None, feed: Feed, threads: Sequence[RenderThread], iterating_thread: int
 ) -> str:
     """The stage, sample, file and stack that hold up `batch`, the one being waited for."""
     found = feed.locate(batch) if batch else None
     is_rendering = batch is not None and batch.is_started and not batch.is_done
-    busy = [(item, hand) for hand in hands if is_rendering and (item := hand.item)]
+    busy = [(held, own) for own in threads if is_rendering and (held := own.batch)]
     if busy:
-        (held, row), hand = min(busy, key=lambda one: (one[0][0] is not batch, one[0][1]))
-        facts = _in_crew(held, row, hand)
+        facts = _in_rendering(*min(busy, key=lambda one: (one[0] is not batch, [*one[1].rows])))
         return f"{facts}\n{_in_dataset(found)}" if found else facts
     if found:
         return _in_dataset(found)
@@ -74,23 +74,28 @@ def what_is_stuck(
     )
 
 
-def _in_dataset(found: Whereabouts) -> str:
-    samples = _samples(found.batch.task.indices, found.row) if found.batch else "its start"
+def _in_dataset(found: FetchLocation) -> str:
+    samples = _samples(found.batch.order.indices, found.row) if found.batch else "its start"
     return f"The dataset stage is stuck in {found.place}, on {samples}:\n{found.stack}"
 
 
-def _in_crew(batch: Batch, row: int, hand: Hand) -> str:
-    fetched, request = batch.fetched, hand.reading
-    samples, stack = _samples(fetched.indices if fetched else (), row), stack_of(hand.thread.ident)
-    if is_compiling(hand.thread.ident):
+def _in_rendering(batch: Batch, own: RenderThread) -> str:
+    if is_compiling(own.thread.ident):
         return "gpuaug is compiling its kernels, which it does once after an install."
+    fetched, request, rows, stack = batch.fetched, own.reading, own.rows, stack_of(own.thread.ident)
+    indices = fetched.indices if fetched else ()
     if request is not None:
         return (
-            f"The storage stage is stuck on {samples}, reading {name_of(request.source)}. Check "
-            f"that its drive or server still answers:\n{stack}"
+            f"The storage stage is stuck on {_samples(indices, rows[0])}, reading "
+            f"{name_of(request.source)}. Check that its drive or server still answers:\n{stack}"
         )
-    files = f" ({', '.join(names)})" if row >= 0 and (names := batch.files_of(row)) else ""
-    return f"The decode and augment stage is stuck on {samples}{files}:\n{stack}"
+    named = [
+        _samples(indices, row)
+        + (f" ({', '.join(files)})" if (files := batch.files_of(row)) else "")
+        for row in rows[:_MOST_SHOWN] or [NO_ROW]
+    ]
+    more = ["another of its batch"] * (len(rows) > _MOST_SHOWN)
+    return f"The decode and augment stage is stuck on {' or '.join(named + more)}:\n{stack}"
 
 
 def _samples(indices: Sequence[Any], row: int) -> str:

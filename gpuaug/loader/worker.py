@@ -18,8 +18,8 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from gpuaug.loader import datapipes, transport
-from gpuaug.loader.crew import forget_crews
-from gpuaug.loader.fetching import Fetched, Fetcher, Recipe, Task
+from gpuaug.loader.fetching import Fetched, Fetcher, FetchOrder, Recipe
+from gpuaug.loader.rendering import forget_pools
 from gpuaug.loader.threads import start_thread
 
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
@@ -52,7 +52,7 @@ class Errand(NamedTuple):
 
     stream: int
     ticket: int = NO_TICKET
-    task: Task | None = None
+    task: FetchOrder | None = None
     pipe_seed: int | None = None
 
 
@@ -63,14 +63,14 @@ def serve(setup: Setup, worker: int, line: Connection, stacks: Connection, board
     fetchers: dict[int, Fetcher] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # The main process has gone.
         while (errand := line.recv()) is not None and not state[STOP]:
-            if errand.task is None:
+            if errand.order is None:
                 fetchers.pop(errand.stream, None)
                 continue
             if errand.stream not in fetchers:
                 datapipes.seed_pipe(setup.recipe.dataset, errand.pipe_seed)
                 fetchers[errand.stream] = Fetcher(setup.recipe, state, worker)
             state[TICKET] = errand.ticket
-            fetched = problem or fetchers[errand.stream].fetch(errand.task)
+            fetched = problem or fetchers[errand.stream].fetch(errand.order)
             line.send_bytes(transport.pack(errand.ticket, fetched, worker))
             state[TICKET] = NO_TICKET
             fetched.failures.clear()  # Their tracebacks hold frames that hold them in turn.
@@ -80,7 +80,7 @@ def serve(setup: Setup, worker: int, line: Connection, stacks: Connection, board
 def _take_over_process(stacks: Connection) -> None:
     # Collecting what a fork inherited would copy its pages, and close the parent's loaders.
     gc.freeze()
-    forget_crews()
+    forget_pools()
     # Ctrl-C reaches the whole process group, and is the main process's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
 
@@ -32,9 +32,6 @@ class Draws:
         self._words = list(_SIXTEEN_WORDS(self._state))
         return self._words
 
-    def uniform(self, low: float, high: float) -> float:
-        return low + (high - low) * self.random()
-
     def below(self, count: int) -> int:
         """Uniform in range(count)."""
         return int(count * self.random())
@@ -45,6 +42,34 @@ class Draws:
 
     def numpy(self) -> np.random.Generator:
         return np.random.default_rng(self.seed())
+
+
+class TableDraws:
+    """The stream of `Draws` for each row of a table. Each row goes through its own at its own pace."""
+
+    __slots__ = ("_cursors", "_most_drawn", "_states", "_values")
+
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        self._states = keys
+        self._values = np.empty((len(keys), 0))
+        self._cursors = np.zeros(len(keys), int)
+        self._most_drawn = 0
+
+    def random(self, rows: np.ndarray) -> np.ndarray:
+        """The next number of each of `rows`, uniform in [0, 1)."""
+        if self._most_drawn == self._values.shape[1]:
+            self._most_drawn = int(self._cursors.max())
+            if self._most_drawn == self._values.shape[1]:
+                self._refill()
+        self._most_drawn += 1
+        cursors = self._cursors[rows]
+        self._cursors[rows] = cursors + 1
+        return self._values[rows, cursors]
+
+    def _refill(self) -> None:
+        self._states = [blake2b(state).digest() for state in self._states]
+        words = np.frombuffer(b"".join(self._states), "<u4").reshape(-1, 16)
+        self._values = np.concatenate([self._values, words[:, ::-1] * 2.0**-32], axis=1)
 
 
 class _Scope(threading.local):

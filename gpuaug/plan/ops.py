@@ -1,14 +1,21 @@
-"""The operations that a plan lists. Each is literal: all its random numbers are already drawn."""
+"""The operations that a plan lists. Each is literal: all its random numbers are already drawn.
+
+Each stands for some rows of a table, and its arrays have an entry for each of those.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import ClassVar, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
 
-from gpuaug.plan.colour import Colour, Values
-from gpuaug.plan.geometry import Matrix, Rect, Size
+from gpuaug._errors import Misuse
+from gpuaug.plan import geometry
+from gpuaug.plan.rows import Rows
 
 Interpolation = Literal["exact", "nearest", "bilinear", "bicubic"]
 """The first is for maps that move whole pixels."""
@@ -19,13 +26,15 @@ Filter = Literal["bilinear", "bicubic", "gaussian"]
 Edge = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 """What lies outside a canvas, by `numpy.pad`'s names."""
 
+Values = tuple[float, ...]
+
 
 class Fill(NamedTuple):
     """What each kind of leaf shows outside the canvas. None leaves it to the leaf's own fill."""
 
     image: Values = (0.0,)
-    mask: float | None = None
-    depth: float | None = None
+    mask: float | ndarray | None = None
+    depth: float | ndarray | None = None
 
 
 class Warp(NamedTuple):
@@ -34,8 +43,8 @@ class Warp(NamedTuple):
     `fill` is None for a crop, resize, flip or quarter turn, which never looks outside its input.
     """
 
-    backward: Matrix
-    size: Size
+    backward: ndarray
+    sizes: ndarray
     interpolation: Interpolation = "exact"
     antialias: Filter | None = None
     fill: Fill | None = None
@@ -45,13 +54,27 @@ class Warp(NamedTuple):
 class Displace(NamedTuple):
     """Elastic geometry: the output's pixel (x, y) shows the input `offsets[y, x]` pixels away.
 
-    `offsets` is float32 (H, W, 2), in (x, y) order. In a fused program `fill.image` holds the
-    leaf's own fill, one value per channel, in the units of the pixels at that step.
+    Each of `offsets` is float32 (H, W, 2), in (x, y) order.
     """
 
-    offsets: np.ndarray
+    offsets: ndarray
     interpolation: Interpolation
     fill: Fill
+
+
+class Colour(NamedTuple):
+    """Arithmetic in the leaf's own units, with a float result. It costs no pass of its own.
+
+    `out[c] = scale[c] * mixed[c] + offset[c]`, where `mixed` is `mix @ pixel` or the pixel. One
+    scale or offset stands for all channels.
+    """
+
+    scale: Values | ndarray
+    offset: Values | ndarray = (0.0,)
+    mix: tuple[Values, ...] | ndarray | None = None
+
+    def channels_after(self, channels: int) -> int:
+        return channels if self.mix is None else np.shape(self.mix)[-2]
 
 
 class Cast(NamedTuple):
@@ -70,16 +93,16 @@ class DropSmallBoxes(NamedTuple):
 
 
 class DropOffCentreBoxes(NamedTuple):
-    """Drop the boxes whose centres are not strictly inside `within`."""
+    """Drop the boxes whose centres are not strictly inside the rectangles `within`."""
 
-    within: Rect
+    within: ndarray
 
 
 class Barrier(NamedTuple):
     """Ends a pass, so that the next step's filter sees the canvas exactly as it stands."""
 
 
-class Form(NamedTuple):
+class ArrayForm(NamedTuple):
     """How NumPy code sees a leaf at this point. It changes no pixel.
 
     `axes` has a letter for each dimension: H, W, C, and 1 for an added one. A value is `gain`
@@ -89,74 +112,100 @@ class Form(NamedTuple):
     axes: str
     channels: int
     dtype: np.dtype
-    gain: float = 1.0
-    shift: float = 0.0
+    gain: float | ndarray = 1.0
+    shift: float | ndarray = 0.0
 
 
+class Present(NamedTuple):
+    """Changes no pixel. From here on, a step with no translation is given images as `kind`."""
+
+    kind: Literal["pil", "array", "tensor"]
+
+
+@dataclass(frozen=True)
 class PixelOp:
-    """A step on images alone that is not linear, so that a backend runs it as a pass of its own.
+    """A step on images alone that is not linear, and so ends a pass. See `plan.steps`.
 
-    Its kernel sees float32 pixels: unsigned ones divided by their type's peak, floats as they are.
+    It sees float32 pixels: unsigned ones divided by their type's peak, floats as they are.
     """
 
-    keeps_unit_range: ClassVar[bool] = True
-    """Whether values in [0, 1] are sure to stay there."""
+    @property
+    def keeps_unit_range(self) -> bool:
+        """Whether values in [0, 1] are sure to stay there."""
+        return True
 
     def bind(self, channels: int, peak: int | None) -> PixelOp | None:
-        """This step for one image, or None if it does nothing to it. `peak` is None for floats.
+        """This step for such images, or None if it does nothing to them. Floats have no `peak`.
 
-        The place to convert parameters from the leaf's units, and to raise `BadSample`.
+        The place to convert parameters from the leaf's units, and to refuse the images.
         """
         return self
 
     def channels_after(self, channels: int) -> int:
         return channels
 
-    def as_colour(self, channels: int) -> Colour | None:
-        """The linear map that equals this step on values in [0, 1], if no clamp can act there."""
+    def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
+        """Which rows equal a linear map on values in [0, 1], where no clamp can act, and the map."""
+        return []
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        """New (B, C', H, W) pixels, on any device and with no wait for it."""
+        raise NotImplementedError
+
+    def on_host(self, image: ndarray, row: int) -> ndarray | None:
+        """One row's result from its C-contiguous (C, H, W) image, which it may overwrite.
+
+        None leaves it to `in_torch`, whose chain of calls is many times slower on the CPU.
+        """
         return None
 
-    def group_key(self) -> Hashable:
-        """Steps with equal keys can run as one batched call, each with its own parameters."""
-        return type(self).__name__
-
-
-class Quantize(PixelOp):
-    """Clamp to [0, 1] and round down to a multiple of 1 / `peak`, as a cast to unsigned does."""
-
-    def __init__(self, peak: int, scaled: bool = True) -> None:
-        self.peak = peak
-        # A scaled cast gives each level an equal share of [0, 1]. A plain one truncates, with
-        # slack so that a whole value survives the division by `peak`.
-        self.gain = peak + 0.999 if scaled else peak * (1 + 1e-6)
-
-    def group_key(self) -> Hashable:
-        return Quantize, self.gain
+    def run(self, pixels: Tensor) -> Tensor:
+        """As `in_torch`, by the quicker way. On the CPU it may overwrite contiguous `pixels`."""
+        if pixels.is_cpu:
+            results = [
+                self.on_host(image, row) for row, image in enumerate(pixels.contiguous().numpy())
+            ]
+            if results[0] is not None:
+                return torch.from_numpy(np.stack(results))
+        return self.in_torch(pixels)
 
 
 Op = (
-    Warp | Displace | Colour | Cast | PixelOp | DropSmallBoxes | DropOffCentreBoxes | Barrier | Form
-)
-"""A `Colour` here is arithmetic in the leaf's own units, and its result is float."""
+    Warp | Displace | Colour | Cast | PixelOp | DropSmallBoxes | DropOffCentreBoxes | Barrier
+    | ArrayForm | Present
+)  # fmt: skip
+
+Ops = list[tuple[Rows, Op]]
+"""A table's operations in order, each with the rows that take it."""
 
 TO_UNIT_FLOAT = Cast(None, scale=True)
 
+# For each EXIF orientation from 0, the linear part of the map that turns the stored image upright.
+_TURNS = np.array([
+    (1, 0, 0, 1), (1, 0, 0, 1), (-1, 0, 0, 1), (-1, 0, 0, -1), (1, 0, 0, -1),
+    (0, 1, 1, 0), (0, 1, -1, 0), (0, -1, -1, 0), (0, -1, 1, 0),
+]).reshape(9, 2, 2)  # fmt: skip
 
-def crop(top: int, left: int, size: Size) -> Warp:
-    """A crop that lies wholly inside its input."""
-    return Warp((1.0, 0.0, float(left), 0.0, 1.0, float(top)), size)
+
+def crop(corners: ndarray, sizes: ndarray) -> Warp:
+    """Crops at the points `corners` that lie wholly inside their inputs."""
+    return Warp(geometry.scaling(len(sizes), shift=corners), sizes)
 
 
-def orientation(code: int, stored: Size) -> Warp:
-    """The step that turns a stored image upright, for an EXIF orientation from 2 to 8."""
-    height, width = stored
-    backward = {
-        2: (-1, 0, width, 0, 1, 0),
-        3: (-1, 0, width, 0, -1, height),
-        4: (1, 0, 0, 0, -1, height),
-        5: (0, 1, 0, 1, 0, 0),
-        6: (0, 1, 0, -1, 0, height),
-        7: (0, -1, width, -1, 0, height),
-        8: (0, -1, width, 1, 0, 0),
-    }[code]
-    return Warp(backward, stored if code < 5 else (width, height))
+def orientation(codes: ndarray | int, sizes: ndarray) -> Warp:
+    """The flips and quarter turns that EXIF's codes stand for."""
+    backward = geometry.identity(len(sizes))
+    backward[:, :2, :2] = _TURNS[codes]
+    backward[:, :2, 2] = (_TURNS[codes].sum(-1) < 0) * sizes[:, ::-1]
+    return Warp(backward, np.where(backward[:, :1, 0], sizes, sizes[:, ::-1]))
+
+
+def per_channel(values: Values | ndarray, channels: int, what: str) -> ndarray:
+    """`values` as an array that broadcasts over the channels."""
+    array = np.asarray(values, float)
+    if array.shape[-1] not in (1, channels):
+        raise Misuse(
+            f"{what} has {array.shape[-1]} values, but the image has {channels} channel(s) there. "
+            "Give one value, or one for each channel, or set the image's mode."
+        )
+    return array

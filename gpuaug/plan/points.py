@@ -1,80 +1,100 @@
-"""Moves boxes and points through a plan's operations, on the host.
+"""Moves a table's boxes and points through its operations, on the host.
 
-Inside, N shapes of K points each are one (2, K, N) array, since NumPy is quick along a long last
-axis. `mapped` and `clipped` take a matrix and a canvas for all the shapes, or one for each.
+They come as one array, with the row that owns each. Inside, N shapes of K points each are one
+(2, K, N) array, since NumPy is quick along a long last axis.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
+from numpy import ndarray
 
 from gpuaug.plan import geometry
-from gpuaug.plan.geometry import Matrix, Size
-from gpuaug.plan.ops import Displace, DropOffCentreBoxes, DropSmallBoxes, Op, Warp
+from gpuaug.plan.ops import Displace, DropOffCentreBoxes, DropSmallBoxes, Op, Ops, Warp
+from gpuaug.plan.rows import Rows
 
 _TINY = 1e-6
 _POINTS_PER_BENT_SIDE = 16
 _CORNERS = np.array([[0, 2, 2, 0], [1, 1, 3, 3]])
 
 
-def move_points(points: np.ndarray, ops: Iterable[Op]) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The (..., 2) points moved, which of them never left the canvas, and whether it mirrored."""
-    shapes = points.reshape(-1, 1, 2).T.copy()
-    in_view = np.ones(shapes.shape[1:], dtype=bool)
-    mirrored = False
-    for op in ops:
+def move_points(
+    points: ndarray, owners: ndarray, sizes: ndarray, ops: Ops
+) -> tuple[ndarray, ndarray, ndarray]:
+    """The (N, 2) points moved, which never left the canvas, and which rows were mirrored."""
+    shapes, in_view = points.T[:, None].copy(), np.ones(len(points), bool)
+    mirrored = np.zeros(len(sizes), bool)
+    for rows, op, takes, canvas in _steps(ops, owners, sizes):
         if type(op) is Warp:
-            mirrored ^= _determinant(op) < 0
+            mirrored[rows] ^= _determinants(op) < 0
         elif type(op) is not Displace:
             continue
-        shapes, canvas = _moved(shapes, op)
-        in_view &= ((shapes >= -_TINY) & (shapes <= canvas[:, None] + _TINY)).all(0)
-    return shapes.T.reshape(points.shape), in_view.reshape(points.shape[:-1]), mirrored
+        shapes = _moved(shapes, owners, rows, op, len(sizes))
+        in_view &= ((shapes[:, 0] >= -_TINY) & (shapes[:, 0] <= canvas + _TINY)).all(0) | ~takes
+    return shapes[:, 0].T, in_view, mirrored
 
 
-def move_boxes(boxes: np.ndarray, size: Size, ops: Iterable[Op]) -> tuple[np.ndarray, np.ndarray]:
+def move_boxes(
+    boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops
+) -> tuple[ndarray, ndarray]:
     """The (N, 4) xyxy boxes moved and clipped, and which of them are to be kept.
 
     Each box is followed as a polygon, so that it stays tight through any number of rotations.
     """
     # A box that came with no area is the user's to keep, as long as it is on the canvas.
     flat = (boxes[:, 0] == boxes[:, 2]) | (boxes[:, 1] == boxes[:, 3])
-    upright = True
-    outlines, keep = clipped(boxes.T[_CORNERS], _canvas(size), flat, upright)
-    for op in ops:
+    upright = np.ones(len(sizes), bool)
+    canvas = geometry.extent_of(sizes).T.take(owners, 1)
+    outlines, keep = clipped(boxes.T[_CORNERS], canvas, flat, upright[owners])
+    for rows, op, takes, canvas in _steps(ops, owners, sizes):
         if type(op) is DropSmallBoxes:
             sides = _sides(outlines) + _TINY
-            keep &= (sides.min(0) >= op.min_size) & (sides.prod(0) >= op.min_area)
+            keep &= ((sides.min(0) >= op.min_size) & (sides.prod(0) >= op.min_area)) | ~takes
         elif type(op) is DropOffCentreBoxes:
-            left, top, right, bottom = op.within
-            x, y = (outlines.max(1) + outlines.min(1)) / 2
-            keep &= (left < x) & (x < right) & (top < y) & (y < bottom)
+            low, high = op.within.take(rows.searchsorted(owners), 0, mode="clip").transpose(1, 2, 0)
+            centres = (outlines.max(1) + outlines.min(1)) / 2
+            keep &= ((low < centres) & (centres < high)).all(0) | ~takes
         elif type(op) is Warp or type(op) is Displace:
-            upright = upright and type(op) is Warp and geometry.is_axis_aligned(op.backward)
+            upright[rows] &= type(op) is Warp and geometry.is_axis_aligned(op.backward)
             outlines = _subdivided(outlines) if type(op) is Displace else outlines
-            outlines, visible = clipped(*_moved(outlines, op), flat, upright)
+            outlines = _moved(outlines, owners, rows, op, len(sizes))
+            outlines, visible = clipped(outlines, canvas, flat, upright[owners])
             keep &= visible
     return np.concatenate([outlines.min(1), outlines.max(1)]).T.copy(), keep
 
 
-def area_gains(boxes: np.ndarray, moved: np.ndarray, ops: Iterable[Op]) -> np.ndarray:
+def area_gains(boxes: ndarray, moved: ndarray, owners: ndarray, count: int, ops: Ops) -> ndarray:
     """Each object's change of area: the geometry's scale, times the share left unclipped.
 
-    `moved` is what `move_boxes` made of `boxes`.
+    `moved` is what `move_boxes` made of `boxes`, in a table of `count` rows.
     """
-    forward, scale = geometry.IDENTITY, 1.0
-    for op in ops:
+    backward, scale = geometry.identity(count), np.ones(count)
+    for rows, op in ops:
         if type(op) is Warp:
-            forward = geometry.compose(geometry.invert(op.backward), forward)
-            scale /= abs(_determinant(op))
-    whole = _sides(mapped(boxes.T[_CORNERS], _as_array(forward))).prod(0)
+            backward[rows] = backward[rows] @ op.backward
+            scale[rows] /= abs(_determinants(op))
+    whole = _sides(mapped(boxes.T[_CORNERS], _forward(backward, owners))).prod(0)
     left = (moved[:, 2] - moved[:, 0]) * (moved[:, 3] - moved[:, 1])
-    return scale * np.divide(left, whole, out=np.ones(len(boxes)), where=whole > left)
+    return scale[owners] * np.divide(left, whole, out=np.ones(len(boxes)), where=whole > left)
 
 
-def mapped(shapes: np.ndarray, forward: np.ndarray) -> np.ndarray:
+def _steps(
+    ops: Ops, owners: ndarray, sizes: ndarray
+) -> Iterator[tuple[Rows, Op, ndarray, ndarray]]:
+    """Each operation on geometry, which shapes take it, and their (2, N) canvases after it."""
+    extents = geometry.extent_of(sizes).T
+    for rows, op in ops:
+        if type(op) in (Warp, Displace, DropSmallBoxes, DropOffCentreBoxes):
+            takes = np.zeros(len(sizes), bool)
+            takes[rows] = True
+            if type(op) is Warp:
+                extents[::-1, rows] = op.sizes.T
+            yield rows, op, takes[owners], extents.take(owners, 1)
+
+
+def mapped(shapes: ndarray, forward: ndarray) -> ndarray:
     """The shapes under the matrices `forward`, which is (2 or 3, 3, 1 or N)."""
     moved = np.einsum("ijn,jkn->ikn", forward[:, :2], shapes) + forward[:, 2:]
     # A point past the horizon goes far away in its own direction, and is clipped there.
@@ -82,30 +102,28 @@ def mapped(shapes: np.ndarray, forward: np.ndarray) -> np.ndarray:
 
 
 def clipped(
-    outlines: np.ndarray, canvas: np.ndarray, flat: np.ndarray, upright: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The outlines cut to `canvas`, which is (2, 1 or N) widths and heights, and which still show.
+    outlines: ndarray, canvas: ndarray, flat: ndarray, upright: ndarray
+) -> tuple[ndarray, ndarray]:
+    """The outlines cut to `canvas`, which is (2, N) widths and heights, and which still show.
 
-    `flat` ones need no area to show. If all are `upright` rectangles, clamping cuts them.
+    `flat` ones need no area to show. Clamping is enough to cut the `upright` rectangles.
     """
     clamped = np.minimum(np.maximum(outlines, 0.0), canvas[:, None])
     crossing = (np.abs(clamped - outlines) > _TINY).any((0, 1))
-    rows = crossing.nonzero()[0]
-    if not len(rows):
+    if not crossing.any():
         return clamped, ~crossing
-    if upright:
-        touching = ((outlines.max(1) >= 0) & (outlines.min(1) <= canvas)).all(0)
-    else:
-        cut, counts = _cut(outlines.take(rows, 2), canvas.take(rows, 1, mode="clip"))
+    touching = ((outlines.max(1) >= 0) & (outlines.min(1) <= canvas)).all(0)
+    if len(rows := (crossing & ~upright).nonzero()[0]):
+        cut, counts = _cut(outlines.take(rows, 2), canvas.take(rows, 1))
         length = max(cut.shape[1], outlines.shape[1] if len(rows) < len(crossing) else 1)
         # Of an outline that is wholly outside, the canvas's nearest point to its first is left.
         cut = np.where(counts, _padded(cut, length), clamped[:, :1].take(rows, 2))
-        clamped, touching = _padded(clamped, length), ~crossing
+        clamped = _padded(clamped, length)
         clamped[:, :, rows], touching[rows] = cut, counts
     return clamped, ~crossing | (touching & ((_sides(clamped) > _TINY).all(0) | flat))
 
 
-def _cut(polygons: np.ndarray, canvas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _cut(polygons: ndarray, canvas: ndarray) -> tuple[ndarray, ndarray]:
     """Sutherland-Hodgman clipping: the polygons, and how many points each has before padding."""
     counts = np.full(polygons.shape[2], polygons.shape[1])
     for axis, is_far in ((0, False), (1, False), (0, True), (1, True)):
@@ -115,9 +133,7 @@ def _cut(polygons: np.ndarray, canvas: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return polygons, counts
 
 
-def _cut_at_side(
-    ends: np.ndarray, counts: np.ndarray, depths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _cut_at_side(ends: ndarray, counts: ndarray, depths: ndarray) -> tuple[ndarray, ndarray]:
     """The parts of polygons whose (K, N) `depths` behind a line are not negative."""
     length, count = depths.shape
     before = np.arange(-1, length - 1)
@@ -139,39 +155,42 @@ def _cut_at_side(
     return points.reshape(2, -1).take(places.take(order), 1), counts
 
 
-def _padded(outlines: np.ndarray, length: int) -> np.ndarray:
+def _padded(outlines: ndarray, length: int) -> ndarray:
     return outlines.take(np.arange(length), 1, mode="clip")
 
 
-def _sides(outlines: np.ndarray) -> np.ndarray:
+def _sides(outlines: ndarray) -> ndarray:
     return outlines.max(1) - outlines.min(1)
 
 
-def _canvas(size: Size) -> np.ndarray:
-    return np.array(size[::-1], float)[:, None]
+def _forward(backward: ndarray, owners: ndarray) -> ndarray:
+    """Each shape's matrix, as `mapped` takes them."""
+    rows = 3 if geometry.is_tilted(backward).any() else 2
+    return np.linalg.inv(backward)[:, :rows].transpose(1, 2, 0).take(owners, 2)
 
 
-def _as_array(matrix: Matrix) -> np.ndarray:
-    return np.array(matrix).reshape(-1, 3, 1)
+def _determinants(op: Warp) -> ndarray:
+    return geometry.determinant(geometry.linear_part(op.backward, geometry.extent_of(op.sizes)))
 
 
-def _determinant(op: Warp) -> float:
-    a, b, d, e = geometry.linear_part(op.backward, op.size)
-    return a * e - b * d
-
-
-def _moved(shapes: np.ndarray, op: Warp | Displace) -> tuple[np.ndarray, np.ndarray]:
-    """The shapes after `op`, and its canvas."""
+def _moved(
+    shapes: ndarray, owners: ndarray, rows: Rows, op: Warp | Displace, count: int
+) -> ndarray:
     if isinstance(op, Warp):
-        return mapped(shapes, _as_array(geometry.invert(op.backward))), _canvas(op.size)
-    # The field is given at the destination, so the destination is found by iteration.
-    moved = shapes
-    for _ in range(24):
-        moved = 0.5 * (moved + shapes - _field_at(op.offsets, moved))
-    return moved, _canvas((op.offsets.shape[0], op.offsets.shape[1]))
+        backward = geometry.identity(count)
+        backward[rows] = op.backward
+        return mapped(shapes, _forward(backward, owners))
+    for row, field in zip(rows, op.offsets, strict=True):
+        # The field is given at the destination, so the destination is found by iteration.
+        own = slice(*owners.searchsorted([row, row + 1]))
+        moved = start = shapes[:, :, own]
+        for _ in range(24):
+            moved = 0.5 * (moved + start - _field_at(field, moved))
+        shapes[:, :, own] = moved
+    return shapes
 
 
-def _field_at(field: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+def _field_at(field: ndarray, shapes: ndarray) -> ndarray:
     last = np.array([field.shape[1] - 1, field.shape[0] - 1])[:, None, None]
     at = np.fmin(np.fmax(shapes - 0.5, 0.0), last)  # These two take NaN for missing.
     low = at.astype(int)
@@ -184,7 +203,7 @@ def _field_at(field: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     return upper * (1 - down) + lower * down
 
 
-def _subdivided(outlines: np.ndarray) -> np.ndarray:
+def _subdivided(outlines: ndarray) -> ndarray:
     _, corners, count = outlines.shape
     if corners >= 4 * _POINTS_PER_BENT_SIDE:
         return outlines

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.plan.geometry import Size
-from gpuaug.plan.ops import Op
 from gpuaug.plan.points import move_boxes, move_points
 from gpuaug.samples.leaves import Leaf
 from gpuaug.samples.sources import as_array
+from gpuaug.samples.tracks import Plan, Track
 
 _FORMATS = ("xyxy", "xywh", "cxcywh")
 
@@ -22,6 +23,41 @@ class Annotation(Leaf):
 
     _canvas: Size | None = None
     _stack: bool
+
+    @property
+    def _kind(self) -> str:
+        return "stacked" if self._stack else "listed"
+
+    def _place(self) -> tuple[Any, ...]:
+        return self._view, self._stack
+
+
+def _on_its_canvas(track: Track) -> Track:
+    return Plan([track], [b""] * len(track.leaves)).tracks[0]
+
+
+def _owners(counts: list[int]) -> np.ndarray:
+    return np.arange(len(counts)).repeat(counts)
+
+
+def _split(values: np.ndarray, counts: list[int]) -> list[np.ndarray]:
+    return [values[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+class MovedBoxes:
+    """All of a track's boxes as xyxy pixels: at its `start`, and after its operations."""
+
+    def __init__(self, track: Track) -> None:
+        self._counts = [len(leaf._corners) for leaf in track.leaves]
+        self.owners = _owners(self._counts)
+        self.start = np.concatenate([leaf._corners for leaf in track.leaves])
+        if track.leaf._held_relative:
+            self.start *= track.start[:, (1, 0, 1, 0)][self.owners]
+        self.corners, self.keep = move_boxes(self.start, self.owners, track.start, track.ops)
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """Something that has an entry for each box, by sample."""
+        return _split(values, self._counts)
 
 
 class Boxes(Annotation):
@@ -79,20 +115,28 @@ class Boxes(Annotation):
                 row = int(wrong.argmax())
                 raise BadSample(f"box {row}, {given[row].tolist()}, {problem}.")
 
-    def _in_pixels(self, canvas: Size) -> np.ndarray:
-        return self._corners * (canvas[::-1] * 2) if self._held_relative else self._corners
+    def _place(self) -> tuple[Any, ...]:
+        return self._view, self._stack, self._fields
 
-    def _moved(self, start: Size, ops: Sequence[Op]) -> tuple[np.ndarray, np.ndarray]:
-        """All boxes as xyxy pixels after `ops`, and which of them to keep."""
-        return move_boxes(self._in_pixels(start), start, ops)
+    def _likeness(self) -> Hashable:
+        return Boxes, self._format, self._held_relative, self._relative, self._lone
 
-    def _as_given(self, corners: np.ndarray, canvas: Size) -> np.ndarray:
-        boxes = corners / (canvas[::-1] * 2) if self._relative else corners.copy()
+    def _look(self) -> tuple[Any, ...]:
+        return "boxes", self._format, bool(self._relative)
+
+    def _compute(self, track: Track) -> list[np.ndarray]:
+        """No box is dropped, since the rows that would have to go with it are not known here."""
+        track = _on_its_canvas(track)
+        return self._as_given(MovedBoxes(track), track.sizes)
+
+    def _as_given(self, moved: MovedBoxes, sizes: np.ndarray) -> list[np.ndarray]:
+        boxes = moved.corners / (sizes[:, (1, 0, 1, 0)][moved.owners] if self._relative else 1)
         if self._format != "xyxy":
             boxes[:, 2:] -= boxes[:, :2]
         if self._format == "cxcywh":
             boxes[:, :2] += boxes[:, 2:] / 2
-        return (boxes[0] if self._lone else boxes).astype(np.float32)
+        boxes = boxes.astype(np.float32)
+        return list(boxes) if self._lone else moved.split(boxes)
 
     def __repr__(self) -> str:
         return f"Boxes(<{len(self._corners)} as {self._format}>)"
@@ -134,12 +178,30 @@ class Keypoints(Annotation):
                 "at most once, counting from 0."
             )
 
-    def _moved(self, start: Size, ops: Sequence[Op]) -> np.ndarray:
+    def _likeness(self) -> Hashable:
+        return Keypoints
+
+    def _look(self) -> tuple[Any, ...]:
+        return ("points",)
+
+    def _row_count(self) -> int | None:
+        return len(self._points) if self._points.ndim == 3 or not self._points.size else None
+
+    def _compute(self, track: Track) -> list[np.ndarray]:
+        track = _on_its_canvas(track)
+        given = [leaf._points[..., :2].reshape(-1, 2) for leaf in track.leaves]
+        counts = list(map(len, given))
+        moved, in_view, mirrored = move_points(
+            np.concatenate(given), _owners(counts), track.start, track.ops
+        )
+        rows = track.leaves, _split(moved, counts), _split(in_view, counts), mirrored
+        return list(map(Keypoints._at, *rows))
+
+    def _at(self, places: np.ndarray, in_view: np.ndarray, is_mirrored: bool) -> np.ndarray:
         points = self._points.astype(np.float32)
-        points[..., :2], in_view, mirrored = move_points(self._points[..., :2], ops)
-        if points.shape[-1] == 3:
-            points[..., 2] *= in_view
-        if mirrored and points.size:
+        points[..., :2] = places.reshape(*points.shape[:-1], 2)
+        points[..., 2:] *= in_view.reshape(*points.shape[:-1], 1)
+        if is_mirrored and points.size:
             for left, right in self._flip_pairs:
                 points[..., [left, right], :] = points[..., [right, left], :]
         return points

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,94 +9,119 @@ import torch
 from torch.utils.data import default_collate
 
 from gpuaug._errors import SampleError
+from gpuaug.plan.rows import Unalike
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
-from gpuaug.samples.jobs import Job
-from gpuaug.samples.leaves import Image, Mask, Masks
-from gpuaug.samples.marking import Marked, Slot
-from gpuaug.samples.nest import Path
+from gpuaug.samples.columns import Column, Table
+from gpuaug.samples.leaves import Image, Mask, Masks, PixelLeaf
 from gpuaug.samples.tags import KIND, LOOK, ROLE, kind_of, look_of, role_of
+
+Sample = tuple[Table, int]
+"""A table, and a position in it."""
 
 
 class _Rows(list[Any]):
     """A list that can carry `KIND`."""
 
 
-def filled(sample: Marked) -> Any:
+class _Emptied(Column):
+    """Stands for boxes or a field that a sample lacks, with no rows of another sample's."""
+
+    like: Sample
+
+
+def _result(sample: Sample, column: Column, view: int) -> Any:
+    table, position = column.like if isinstance(column, _Emptied) else sample
+    key, row = (column.path, view), table.rows[position]
+    if isinstance(column.leaf, PixelLeaf):
+        value = table.results.picture(key, row)
+    else:
+        value = table.results.column(key)[row]
+    return value[:0] if isinstance(column, _Emptied) else value
+
+
+def _lacks_channels(leaf: Any) -> bool:
+    return isinstance(leaf, Mask) and not leaf._channel_dim
+
+
+def filled(sample: Sample) -> Any:
     """One sample with tensors for its leaves, as a user's `collate_fn` gets it."""
-    return nest.replace(sample.nest, Slot, _slot_value)
+    table, position = sample
 
-
-def _slot_value(slot: Slot) -> Any:
-    values = []
-    for view, result in enumerate(slot.results):
-        value = _pixels(result, slot) if isinstance(result, Job) else result
+    def tagged(column: Column, view: int) -> Any:
+        value = _result(sample, column, view)
+        value = value[0] if _lacks_channels(column.leaf) else value
         value = _Rows(value) if isinstance(value, list) else value
-        setattr(value, KIND, kind_of(slot))
-        if slot.leaf is not None:
-            # Rows of one rendered tensor share a look, so it is worked out once.
-            owner = result.batch if isinstance(result, Job) else value
-            look = getattr(owner, LOOK, None) or look_of(slot, slot, view)
-            setattr(owner, LOOK, look)
-            setattr(value, LOOK, look)
-        values.append(value)
-    return tuple(values) if slot.viewed else values[0]
+        setattr(value, KIND, kind_of(column))
+        if column.leaf is not None:
+            setattr(value, LOOK, look_of(column, view, table.results))
+        return value
 
+    def views(column: Column) -> Any:
+        return tuple(tagged(column, v) for v in range(column.views)) or tagged(column, 0)
 
-def _pixels(job: Job, slot: Slot) -> torch.Tensor:
-    squeeze = isinstance(slot.leaf, Mask) and not slot.leaf._channel_dim
-    return job.batch[job.row, 0] if squeeze else job.batch[job.row]
+    return table.nest.sample(position, views)
 
 
 def collate(
-    samples: Sequence[Marked], indices: Sequence[Any], memory_format: torch.memory_format
+    samples: Sequence[Sample], indices: Sequence[Any], memory_format: torch.memory_format
 ) -> Any:
     """The default batch. `indices` name the samples in errors."""
-    return _Collation(samples, indices, memory_format).column([s.nest for s in samples], ())
+    return _Collation(samples, indices, memory_format).batched([t.nest for t, _ in samples])
 
 
 class _Collation:
+    """Its methods take each sample's column at one place. Samples of one table share theirs."""
+
     def __init__(
-        self, samples: Sequence[Marked], indices: Sequence[Any], memory_format: torch.memory_format
+        self, samples: Sequence[Sample], indices: Sequence[Any], memory_format: torch.memory_format
     ) -> None:
-        self.indices, self.memory_format = indices, memory_format
-        paths = {slot.path for sample in samples for slot in sample.slots}
-        self.ways_to_slots = {path[:depth] for path in paths for depth in range(len(path) + 1)}
+        self.samples, self.indices, self.memory_format = samples, indices, memory_format
+        self.positions = [position for _, position in samples]
 
-    def column(self, values: Any, path: Path) -> Any:
-        first = values[0]
-        if isinstance(first, Slot):
-            return self._slots(values, path)
-        if path not in self.ways_to_slots:
-            return self._plain(values, path)
-        if Slot in (kinds := list(map(type, values))):
-            raise self._unlike(kinds.index(Slot), path)
-        if kinds.count(tuple) == len(values) and len(set(map(len, values))) == 1:
-            numbered = enumerate(zip(*values, strict=True))
-            return [self.column(column, (*path, position)) for position, column in numbered]
-        if type(first) is dict:
-            values = _with_empty_targets(values)
-        parts = [nest.entries(value) for value in values]
-        keys = parts[0][0] if parts[0] else ()
-        rows = []
-        for row, (value, part) in enumerate(zip(values, parts, strict=True)):
-            if part is None or (part[0] != keys and set(part[0]) != set(keys)):
-                odd = set(part[0]) ^ set(keys) if part else ()
-                raise self._unlike(row, (*path, next(iter(odd))) if odd else path)
-            rows.append(part[1] if part[0] == keys else [value[key] for key in keys])
-        columns = [
+    def batched(self, columns: list[Column], in_sequence: bool = False) -> Any:
+        distinct = list(dict.fromkeys(columns))
+        if any(column.has_results for column in distinct):
+            return self._results(columns, distinct)
+        values = [column.values[at] for column, at in zip(columns, self.positions, strict=True)]
+        is_dataclass = hasattr(type(values[0]), "__dataclass_fields__")
+        if not (is_dataclass or any(column.children for column in distinct)):
             # torch leaves strings in a tuple within a sequence, and in a list elsewhere.
-            self.column(column if isinstance(first, tuple | list) else list(column), (*path, key))
-            for key, column in zip(keys, zip(*rows, strict=True), strict=True)
-        ]
+            return self._plain(tuple(values) if in_sequence else values, columns[0].path)
+        entries = self._entries(columns, distinct, values)
+        keys = list(entries[0])
+        for row, own in enumerate(entries if len(distinct) > 1 or is_dataclass else ()):
+            if odd := own.keys() ^ entries[0].keys():
+                raise self._unlike(row, (*columns[0].path, next(iter(odd))))
+        is_sequence = isinstance(values[0], tuple | list)
+        batches = [self.batched([own[key] for own in entries], is_sequence) for key in keys]
         # A plain tuple comes back as a list, as it does from torch.
-        return columns if type(first) is tuple else nest.rebuild(values[0], keys, columns)
+        return batches if type(values[0]) is tuple else nest.rebuild(values[0], keys, batches)
 
-    def _plain(self, values: Any, path: Path) -> Any:
-        first = values[0]
-        if hasattr(type(first), "__dataclass_fields__"):
-            self.ways_to_slots.add(path)
-            return self.column(values, path)
+    def _entries(
+        self, columns: list[Column], distinct: list[Column], values: list[Any]
+    ) -> list[dict[Any, Column]]:
+        """Each sample's children, even where its container holds no leaf and so has none."""
+        children = {column: column.children for column in distinct}
+        for column in distinct:
+            if column.children is None:
+                try:
+                    keys, entries = nest.transposed(column.values)
+                except (TypeError, Unalike):
+                    row = columns.index(column) or columns.index(distinct[-1])
+                    raise self._unlike(row, column.path) from None
+                pairs = zip(keys, entries, strict=True)
+                children[column] = {key: Column((*column.path, key), own) for key, own in pairs}
+        complete: Any = children
+        if len(distinct) > 1 and all(type(value) is dict for value in values):
+            fullest = max(distinct, key=lambda column: len(complete[column]))
+            like = self.samples[columns.index(fullest)]
+            complete = {
+                c: _with_empty_boxes(complete[c], complete[fullest], like) for c in distinct
+            }
+        return [complete[column] for column in columns]
+
+    def _plain(self, values: Any, path: nest.Path) -> Any:
         try:
             return default_collate(values)
         except (RuntimeError, TypeError) as error:
@@ -108,73 +132,70 @@ class _Collation:
                 self.indices[0],
             ) from error
 
-    def _slots(self, slots: list[Slot], path: Path) -> Any:
-        first = slots[0]
-        kind, count = (
-            Image if isinstance(first.leaf, Image) else type(first.leaf),
-            len(first.results),
-        )
-        for row, slot in enumerate(slots):
-            if (
-                type(slot) is not Slot
-                or not isinstance(slot.leaf, kind)
-                or len(slot.results) != count
-            ):
-                raise self._unlike(row, path)
-        views = [self._view(slots, view) for view in range(len(first.results))]
-        if first.leaf is not None:
-            role = role_of(slots)
-            for view, column in enumerate(views):
-                tensors = column if isinstance(column, list) else [column]
-                setattr(tensors[0], LOOK, look_of(first, slots[-1], view))
-                for tensor in tensors:
-                    setattr(tensor, ROLE, role)
-        return tuple(views) if first.viewed else views[0]
+    def _results(self, columns: list[Column], distinct: list[Column]) -> Any:
+        first = columns[0]
+        kind = Image if isinstance(first.leaf, Image) else type(first.leaf)
+        for other in distinct:
+            is_alike = other.has_results == first.has_results and isinstance(other.leaf, kind)
+            if not is_alike or other.views != first.views:
+                raise self._unlike(columns.index(other), first.path)
+        views = [self._view(columns, view) for view in range(first.views or 1)]
+        role = first.leaf is not None and role_of(distinct)
+        for view, batch in enumerate(views if role else ()):
+            tensors = batch if isinstance(batch, list) else [batch]
+            setattr(tensors[0], LOOK, look_of(first, view, self.samples[0][0].results))
+            for tensor in tensors:
+                setattr(tensor, ROLE, role)
+        return tuple(views) if first.views else views[0]
 
-    def _view(self, slots: list[Slot], view: int) -> Any:
-        results = [slot.results[view] for slot in slots]
-        leaf = slots[0].leaf
-        if isinstance(leaf, Masks):
-            return [r.batch[r.row] if isinstance(r, Job) else r for r in results]
+    def _view(self, columns: list[Column], view: int) -> Any:
+        leaf = columns[0].leaf
+        if isinstance(leaf, PixelLeaf) and not isinstance(leaf, Masks):
+            batch = self._stacked(columns, view)
+            return batch[:, 0] if _lacks_channels(leaf) else batch
+        results = self._each(columns, view)
         if isinstance(leaf, Annotation) and leaf._stack:
-            self._check_shapes([r.shape for r in results], slots, "Drop stack=True.")
+            self._check_shapes(results, columns, "Drop stack=True.")
             return torch.stack(results)
-        if not isinstance(results[0], Job):
-            # A field that came as an empty list has no type of its own.
-            typed = None if leaf else next(filter(len, results), None)
-            return results if typed is None else [r if len(r) else typed[:0] for r in results]
-        batch = self._stacked(results, slots)
-        return batch[:, 0] if isinstance(leaf, Mask) and not leaf._channel_dim else batch
+        # A field that came as an empty list has no type of its own.
+        typed = None if leaf is not None else next(filter(len, results), None)
+        return results if typed is None else [r if len(r) else typed[:0] for r in results]
 
-    def _stacked(self, jobs: list[Job], slots: list[Slot]) -> torch.Tensor:
-        batch = jobs[0].batch
-        if len(batch) == len(jobs) and all(
-            job.batch is batch and job.row == row for row, job in enumerate(jobs)
-        ):
-            return batch
-        images = [job.batch[job.row] for job in jobs]
+    def _each(self, columns: list[Column], view: int) -> list[Any]:
+        return [_result(*pair, view) for pair in zip(self.samples, columns, strict=True)]
+
+    def _stacked(self, columns: list[Column], view: int) -> torch.Tensor:
+        results = self.samples[0][0].results
+        holders = results.column((columns[0].path, view))
+        rows = [table.rows[at] for table, at in self.samples if table.results is results]
+        is_whole = len(self.samples) == results.size and rows == list(range(results.size))
+        if is_whole and len(set(map(id, holders))) == 1:
+            return holders[0]
+        images = self._each(columns, view)
         self._check_shapes(
-            [image.shape for image in images],
-            slots,
+            images,
+            columns,
             "Give all images one mode and end the transform with a fixed size, such as "
             "Resize((h, w)) or a crop, or pass collate_fn=gpuaug.pad_collate().",
         )
         return torch.stack(images).contiguous(memory_format=self.memory_format)
 
-    def _check_shapes(self, shapes: list[torch.Size], slots: list[Slot], remedy: str) -> None:
-        for row, shape in enumerate(shapes):
-            if shape != shapes[0]:
-                name, first_name = (getattr(slots[at].results[0], "name", None) for at in (row, 0))
+    def _check_shapes(
+        self, tensors: list[torch.Tensor], columns: list[Column], remedy: str
+    ) -> None:
+        for row, tensor in enumerate(tensors):
+            if tensor.shape != tensors[0].shape:
+                leaf, first = (columns[at].values[self.positions[at]] for at in (row, 0))
                 raise SampleError(
-                    f"dataset[{self.indices[row]!r}] ({name or slots[row].leaf}) has shape "
-                    f"{tuple(shape)}, but dataset[{self.indices[0]!r}] "
-                    f"({first_name or slots[0].leaf}) in its batch has {tuple(shapes[0])}. "
+                    f"dataset[{self.indices[row]!r}] ({leaf._name() or leaf}) has shape "
+                    f"{tuple(tensor.shape)}, but dataset[{self.indices[0]!r}] "
+                    f"({first._name() or first}) in its batch has {tuple(tensors[0].shape)}. "
                     + remedy,
                     self.indices[row],
-                    name,
+                    leaf._name(),
                 )
 
-    def _unlike(self, row: int, path: Path) -> SampleError:
+    def _unlike(self, row: int, path: nest.Path) -> SampleError:
         return SampleError(
             f"dataset[{self.indices[row]!r}] and dataset[{self.indices[0]!r}] differ in what they "
             f"hold at {nest.describe(path)}. Return the same nest, with the same kinds of leaf, "
@@ -183,34 +204,18 @@ class _Collation:
         )
 
 
-def _with_empty_targets(targets: Any) -> Any:
-    """Give no boxes and no fields to the dicts that lack their keys, as torchvision's COCO does."""
-    fullest = max(targets, key=lambda target: type(target) is dict and len(target))
-    slots = [value for value in fullest.values() if isinstance(value, Slot)]
-    boxes = [slot for slot in slots if isinstance(slot.leaf, Boxes) and not slot.leaf._stack]
-    per_box = [*boxes, *(field for slot in boxes for _, field in slot.fields)]
-    if not boxes or all(
-        type(target) is not dict or len(target) == len(fullest) for target in targets
-    ):
-        return targets
-    empty = {
-        key: _emptied(slot) for key, slot in fullest.items() if any(slot is s for s in per_box)
-    }
-
-    def completed(target: Any) -> Any:
-        if type(target) is not dict or empty.keys() & target:
-            return target
-        # torchvision gives such an image its id even when that key was not asked for.
-        return (
-            empty
-            if target.keys() - fullest.keys() == {"image_id"} == target.keys()
-            else target | empty
-        )
-
-    return list(map(completed, targets))
-
-
-def _emptied(slot: Slot) -> Slot:
-    empty = copy.copy(slot)
-    empty.results = [(r.batch[r.row] if isinstance(r, Job) else r)[:0] for r in slot.results]
-    return empty
+def _with_empty_boxes(
+    target: dict[Any, Column], fullest: dict[Any, Column], like: Sample
+) -> dict[Any, Column]:
+    """Give no boxes and no fields to a dict that lacks their keys, as torchvision's COCO does."""
+    empty: dict[Any, Column] = {}
+    for key, column in fullest.items():
+        if column.follows_boxes or (isinstance(column.leaf, Boxes) and not column.leaf._stack):
+            empty[key] = stand_in = _Emptied(column.path, column.values)
+            vars(stand_in).update(vars(column), like=like)
+    if not empty or empty.keys() & target:
+        return target
+    # torchvision gives such an image its id even when that key was not asked for.
+    return (
+        empty if target.keys() - fullest.keys() == {"image_id"} == target.keys() else target | empty
+    )

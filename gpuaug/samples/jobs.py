@@ -1,149 +1,181 @@
-"""A leaf's pixels, with the program that a backend is to run on them."""
+"""A column of pictures, with the programs that a backend is to run on them."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 
-from gpuaug._errors import BadSample, Misuse
-from gpuaug.plan.colour import Colour
-from gpuaug.plan.fuse import Units, fuse_image, fuse_map, peak_of
-from gpuaug.plan.ops import Cast, Op
-from gpuaug.plan.patching import coarsest_reduction, on_patch
-from gpuaug.plan.program import Program, Resample
-from gpuaug.samples.leaves import Depth, Image, Mask, check_label_fits
+from gpuaug._errors import Misuse
+from gpuaug.plan.passes import Programs
+from gpuaug.plan.patching import coarsest_reductions, fit_to_patches
+from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.sources import InMemory
-from gpuaug.samples.tracks import Track
 from gpuaug.storage.types import Opened, Patch, Window
 
+_ID_RANGES = {torch.bool: (0, 1)} | {
+    dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    for dtype in (torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint8)
+}
 
+
+class Results:
+    """What has become of each row of a batch. Threads fill in different rows, with no lock."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.failures: dict[int, Exception] = {}
+        self.decode_seconds = np.zeros(size)
+        self.value_steps: dict[Hashable, list[Any]] = {}
+        self._columns: dict[Hashable, list[Any]] = {}
+
+    def column(self, key: Hashable) -> list[Any]:
+        """Each row's value. For pixels, it is the (B, C, H, W) tensor that holds the row's."""
+        return self._columns.get(key) or self._columns.setdefault(key, [None] * self.size)
+
+    def clear(self) -> None:
+        self._columns.clear()
+
+    def picture(self, key: Hashable, row: int) -> torch.Tensor:
+        """A tensor has the whole batch's rows, or else only this one."""
+        holder = self._columns[key][row]
+        return holder[row % len(holder)]
+
+
+@dataclass(slots=True)
 class Job:
-    """One output to render: (program.channels, *program.size) of `dtype`.
+    """Outputs to render, as `dtype`, for `rows` of a batch.
 
-    Jobs of one batch with equal `column` are stacked if their shapes allow; None means never.
-    The backend sets `batch` to a (B, C, H, W) tensor and `row` to this job's place in it.
+    `sources` are opened files or, after `load`, HWC pixels with contiguous rows: arrays, or
+    tensors from the device cache. The outputs of a column that `stacks` share one tensor if their
+    shapes allow.
     """
 
-    __slots__ = ("batch", "column", "dtype", "name", "origin", "program", "row", "source")
-    batch: torch.Tensor
-    row: int
-    origin: tuple[np.dtype, Sequence[Op]]
-    """For an image: its stored type, and the operations that `program` was fused from."""
+    programs: Programs
+    sources: list[Any]
+    rows: ndarray
+    dtype: torch.dtype
+    results: Results
+    column: Hashable = None
+    stacks: bool = True
 
-    def __init__(
-        self, source: Opened, program: Program, dtype: torch.dtype, column: Hashable = None
-    ) -> None:
-        self.source, self.name = source, source.name
-        self.program, self.dtype, self.column = program, dtype, column
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @property
-    def first(self) -> Resample:
-        step = self.program.steps[0]
-        assert isinstance(step, Resample)
-        return step
+    def is_loaded(self) -> bool:
+        return isinstance(self.sources[0], ndarray | torch.Tensor)
 
-    def load(self) -> tuple[Any, Resample]:
-        """Decode on the host what the first pass needs, and let go of the file's bytes.
+    def take(self, positions: ndarray) -> Job:
+        positions = positions.nonzero()[0] if positions.dtype == bool else positions
+        own = self.programs.take(positions), picked(self.sources, positions), self.rows[positions]
+        return Job(*own, self.dtype, self.results, self.column, self.stacks)
 
-        Returns HWC pixels with contiguous rows (a tensor, from the device cache), and the first
-        pass with its window counted in those pixels.
-        """
-        step = self.first
-        patch = self.source.patch(step.window, coarsest_reduction(step))
-        pixels = patch.pixels
-        del self.source
-        if self.program.labels and (self.dtype != torch.int64 or pixels.dtype.itemsize == 4):
-            self._check_labels(pixels, patch.id_range)
-        return pixels, on_patch(step, (pixels.shape[0], pixels.shape[1]), *patch[1:5])
+    @classmethod
+    def joined(cls, jobs: Sequence[Job]) -> Job:
+        """Jobs of one column and type as one, in the order of their rows."""
+        first = jobs[0]
+        if len(jobs) == 1:
+            return first
+        programs = Programs.joined([job.programs for job in jobs])
+        sources = list(chain.from_iterable(job.sources for job in jobs))
+        rows = np.concatenate([job.rows for job in jobs])
+        job = cls(programs, sources, rows, first.dtype, first.results, first.column, first.stacks)
+        return job.take(rows.argsort())
 
-    def value_steps(self) -> tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]:
-        """Each (scale, offset) that took an image from [0, 1] to the values it is rendered in."""
-        if self.program.peak or self.dtype == torch.uint8:
-            return ()
-        stored, ops = self.origin
-        peak = peak_of(stored)
-        steps = [Colour((peak or 1,))]
-        for op in ops:
-            if type(op) is Cast:
-                steps += [Colour(((op.peak or 1) / (peak or 1),))] * op.scale
-                peak = op.peak
-            elif type(op) is Colour:
-                steps += [op] * (min(op.scale) > 0)  # An inversion is part of the picture.
-                peak = None
-        return tuple((tuple(map(float, s.scale)), tuple(map(float, s.offset))) for s in steps)
+    def wanted(self) -> list[tuple[Window, int]]:
+        """The part of each source that is read, and by how much a decoder may shrink it."""
+        first = self.programs.first
+        windows: Any = map(tuple, first.window.reshape(-1, 4).astype(int).tolist())
+        return list(zip(windows, coarsest_reductions(first).tolist(), strict=True))
 
-    def _check_labels(self, pixels: Any, id_range: tuple[int, int] | None) -> None:
-        if self.dtype.is_floating_point:
-            return
-        if (
-            (pixels.dtype.kind == "f")
-            if isinstance(pixels, np.ndarray)
-            else pixels.is_floating_point()
-        ):
-            raise Misuse(
-                "the mask holds fractions, which are no ids. Give Mask a threshold or a float "
-                "dtype, or use gpuaug.Depth.",
-                self.name,
+    def load(self) -> Job:
+        """Decode on the host what the first passes need. Rows that fail are noted and left out."""
+        patches, kept, times = [], [], [perf_counter()]
+        for position, (source, wanted) in enumerate(zip(self.sources, self.wanted(), strict=True)):
+            try:
+                patch = source.patch(*wanted)
+                if self.programs.labels:
+                    _check_labels(patch, self.dtype, source.name)
+                patches.append(patch)
+                kept.append(position)
+            except Exception as error:
+                self.results.failures.setdefault(int(self.rows[position]), error)
+            times.append(perf_counter())
+        self.results.decode_seconds[self.rows] += np.diff(times)
+        loaded = self.take(np.array(kept, int))
+        if patches:
+            pixels, *placings, _ = zip(*patches, strict=True)
+            loaded.sources = list(pixels)
+            fit_to_patches(
+                loaded.programs.first, np.array(placings).T, pixels, self.programs.labels
             )
-        if pixels.dtype.itemsize > 1 or self.dtype == torch.bool:
-            for extreme in id_range or (int(pixels.min()), int(pixels.max())):
-                check_label_fits(extreme, self.dtype, "the id")
+        return loaded
+
+    def render_now(self) -> list[torch.Tensor]:
+        """Each row's (C, H, W) output, computed on the CPU by this thread."""
+        # The one call from this layer to those above it: a leaf's pixels take a backend.
+        from gpuaug.backends.cpu import render_alone
+
+        render_alone(self)
+        if failures := self.results.failures:
+            raise failures.pop(min(failures))
+        return [self.results.picture(self.column, row) for row in self.rows.tolist()]
 
 
-def make_job(track: Track, dtype: torch.dtype, units: Units, column: Hashable = None) -> Job:
-    """`dtype` and `units` are for images; the other leaves have their own."""
-    leaf, opened, start, ops, _ = track
-    assert opened is not None
-    if isinstance(leaf, Image):
-        program = fuse_image(ops, start, opened.channels, opened.dtype, units)
-        job = Job(opened, program, dtype, column)
-        job.origin = opened.dtype, ops
-        return job
-    if isinstance(leaf, Mask):
-        program = fuse_map(ops, start, 1, leaf._fill, labels=True)
-        for step in program.steps:
-            for border in getattr(step, "borders", ()):
-                check_label_fits(border.fill[0], leaf._dtype, "fill")
-        return Job(opened, program, leaf._dtype, column)
-    if isinstance(leaf, Depth):
-        if opened.channels != 1:
-            raise BadSample(
-                f"a depth map has one channel, but this has {opened.channels}. Decode its "
-                "colours to distances first, or load it as a gpuaug.Image.",
-                opened.name,
-            )
-        return Job(opened, fuse_map(ops, start, 1, leaf._fill, False), torch.float32, column)
-    return Job(opened, fuse_map(ops, start, opened.channels, 0, labels=True), torch.uint8)
+def check_label_fits(value: float, dtype: torch.dtype, what: str) -> None:
+    ids = _ID_RANGES.get(dtype)
+    if ids and (value % 1 or not ids[0] <= value <= ids[1]):
+        raise Misuse(f"{what} {value} does not fit a mask of {dtype}. Give Mask a wider dtype.")
+
+
+def _check_labels(patch: Patch, dtype: torch.dtype, name: str) -> None:
+    pixels = patch.pixels
+    if dtype.is_floating_point or (dtype == torch.int64 and pixels.dtype.itemsize != 4):
+        return
+    if pixels.dtype.kind == "f" if isinstance(pixels, ndarray) else pixels.is_floating_point():
+        raise Misuse(
+            "the mask holds fractions, which are no ids. Give Mask a threshold or a float dtype, "
+            "or use gpuaug.Depth.",
+            name,
+        )
+    if pixels.dtype.itemsize > 1 or dtype == torch.bool:
+        for extreme in patch.id_range or (int(pixels.min()), int(pixels.max())):
+            check_label_fits(extreme, dtype, "the id")
 
 
 def share_decoding(jobs: list[Job]) -> None:
-    """Have the jobs of one sample that read the same file decode it once."""
-    by_source: dict[int, list[Job]] = {}
-    for job in jobs:
-        by_source.setdefault(id(job.source), []).append(job)
-    for sharers in by_source.values():
-        if len(sharers) > 1 and not isinstance(sharers[0].source, InMemory):
-            shared = _DecodedOnce(sharers[0].source, [job.first for job in sharers])
-            for job in sharers:
-                job.source = shared
+    """Have jobs for the same rows decode once each file that several of them read."""
+    wanted: list[Any] = []
+    for position, sources in enumerate(zip(*(job.sources for job in jobs), strict=True)):
+        for sharers in groups(map(id, sources)).values():
+            if len(sharers) > 1 and not isinstance(source := sources[sharers[0]], InMemory):
+                wanted = wanted or [job.wanted() for job in jobs]
+                shared = _DecodedOnce(source, [wanted[sharer][position] for sharer in sharers])
+                for sharer in sharers:
+                    jobs[sharer].sources[position] = shared
 
 
 class _DecodedOnce:
     encoded: bytes | None = None
+    is_decoded = False
 
-    def __init__(self, opened: Opened, passes: list[Resample]) -> None:
+    def __init__(self, opened: Opened, wanted: list[tuple[Window, int]]) -> None:
         self.name, self.header = opened.name, opened.header
         self.channels, self.dtype = opened.channels, opened.dtype
-        lefts, tops, rights, bottoms = zip(*(step.window for step in passes), strict=True)
-        self._window = min(lefts), min(tops), max(rights), max(bottoms)
-        self._reduce = min(map(coarsest_reduction, passes))
+        windows, reductions = zip(*wanted, strict=True)
+        lefts, tops, rights, bottoms = zip(*windows, strict=True)
+        self._wanted = (min(lefts), min(tops), max(rights), max(bottoms)), min(reductions)
         self._opened = opened
         self._patch: Patch | None = None
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         if self._patch is None:
-            self._patch = self._opened.patch(self._window, self._reduce)
+            self._patch = self._opened.patch(*self._wanted)
         return self._patch

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils._pytree import register_pytree_node
 
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.samples.arraylike import ArrayLike
-from gpuaug.samples.recording import History, Recorder, Recording
+from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_of
+from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.passes import Programs
+from gpuaug.samples.arrays import forms
+from gpuaug.samples.arrays.arraylike import ArrayLike, say_computed
+from gpuaug.samples.jobs import Job, Results, check_label_fits
+from gpuaug.samples.recording import History, Recorder, Recording, rerooted
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
+from gpuaug.samples.tracks import Resolver, Track
+from gpuaug.storage.store import name_of
 from gpuaug.storage.types import Reading, Source
-
-if TYPE_CHECKING:
-    from gpuaug.samples.tracks import Track
 
 _IMAGE_READINGS = {
     "RGB": Reading("RGB"),
@@ -29,11 +34,6 @@ _MASK_DTYPES = (
     torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool,
     torch.float32, torch.float64, torch.float16, torch.bfloat16,
 )  # fmt: skip
-_ID_RANGES = {
-    dtype: (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    for dtype in _MASK_DTYPES
-    if not dtype.is_floating_point
-}
 
 
 class Leaf:
@@ -41,6 +41,8 @@ class Leaf:
 
     _history: History | None = None
     _view = 0
+    _kind: Any
+    """How it is batched: as an "image", a "map", "masks", or "listed" or "stacked" numbers."""
     _family: Any = None
 
     def __init_subclass__(cls) -> None:
@@ -64,15 +66,36 @@ class Leaf:
         return self._with_history(History(Recording(step, b"", (self._copy(),)), 0))
 
     def _track(self) -> Track:
-        from gpuaug.samples.tracks import Resolver
-
-        return Resolver({}).track(self._copy())
+        """This leaf as a table of one row."""
+        return Resolver([{}]).track([self._copy()])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Compute this leaf now, on the CPU, in its own type and units."""
-        from gpuaug.samples.eager import compute
+        track = self._track()
+        return np.asarray(track.leaf._compute(track)[0], dtype=dtype)
 
-        return np.asarray(compute(self._track()), dtype=dtype)
+    def _place(self) -> tuple[Any, ...]:
+        """Its view, and whatever else the leaves of one column must share before they are read."""
+        return (self._view,)
+
+    def _likeness(self) -> Hashable:
+        """Equal for leaves that can be planned as one track."""
+        raise NotImplementedError
+
+    def _compute(self, track: Track) -> list[np.ndarray]:
+        """The values of each of a track's leaves, which are like this one."""
+        raise NotImplementedError
+
+    def _look(self) -> tuple[Any, ...]:
+        """What `gpuaug.show` is to draw it as."""
+        return (self._kind,)
+
+    def _row_count(self) -> int | None:
+        """How many objects it has rows for, if it could follow boxes."""
+        return None
+
+    def _name(self) -> str | None:
+        return None
 
 
 def _refuse_foreign_transform(leaf: Any, *_: Any) -> Any:
@@ -109,14 +132,37 @@ class PixelLeaf(Leaf):
             header, source = source.header, InMemory(pixels, source.name)
             source.header = header  # Recorded steps go by the type that they first met.
         self._source, self._reading, self._orient = source, reading, other._orient
-        self._history = _rerooted(other._history, self._copy())
+        self._history = rerooted(other._history, self._copy())
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That of `np.asarray(leaf)`. It reads the file's header, and so waits for storage."""
-        from gpuaug.samples.eager import shape_of
+        return self._shape(self._track())
 
-        return shape_of(self._track())
+    def _shape(self, track: Track) -> tuple[int, ...]:
+        return tuple(track.sizes[0].tolist())
+
+    def _file_key(self) -> Hashable:
+        """Equal for leaves that one read and one decode can serve."""
+        source = self._source
+        return source if type(source) is str else id(source), self._reading
+
+    def _turns_upright(self, beside_upright_images: bool) -> bool:
+        return self._orient and beside_upright_images
+
+    def _place(self) -> tuple[Any, ...]:
+        return self._view, self._orient
+
+    def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        """What renders a track of leaves like this one. `dtype` is that of images."""
+        raise NotImplementedError
+
+    def _compute(self, track: Track) -> list[np.ndarray]:
+        planes = self._job(track, torch.float32, Results(len(track.leaves))).render_now()
+        return [as_array(each if self._kind == "masks" else each[0]) for each in planes]
+
+    def _name(self) -> str:
+        return self._source.name if isinstance(self._source, InMemory) else name_of(self._source)
 
     def __repr__(self) -> str:
         source = self._source
@@ -125,15 +171,12 @@ class PixelLeaf(Leaf):
         return f"{type(self).__name__}({source.name if isinstance(source, InMemory) else source!r})"
 
 
-def _rerooted(history: History | None, root: Leaf) -> History | None:
-    """The same recorded steps, begun from another leaf."""
-    if history is None:
-        return None
-    recording, position, _ = history
-    inputs = list(recording.inputs)
-    earlier = _rerooted(inputs[position]._history, root)
-    inputs[position] = root if earlier is None else root._with_history(earlier)
-    return history._replace(recording=Recording(recording.transform, recording.key, tuple(inputs)))
+def _job(programs: Programs, track: Track, dtype: torch.dtype, results: Results) -> Job:
+    return Job(programs, list(track.sources), np.arange(len(track.sources)), dtype, results)
+
+
+def _channels(track: Track) -> np.ndarray:
+    return np.array([source.channels for source in track.sources])
 
 
 class Image(ArrayLike, PixelLeaf):
@@ -143,6 +186,8 @@ class Image(ArrayLike, PixelLeaf):
     HWC array, or CHW tensor. `mode` is "RGB", "L" or "unchanged"; by default files become RGB and
     the rest keep their channels. `orient` applies EXIF orientation.
     """
+
+    _kind = "image"
 
     def __init__(self, source: Any, *, mode: str | None = None, orient: bool = True) -> None:
         if mode is not None and mode not in _IMAGE_READINGS:
@@ -158,6 +203,59 @@ class Image(ArrayLike, PixelLeaf):
         if not orient:
             self._orient = False
 
+    def _likeness(self) -> Hashable:
+        return type(self), self._orient
+
+    def _turns_upright(self, beside_upright_images: bool) -> bool:
+        return self._orient
+
+    def _shape(self, track: Track) -> tuple[int, ...]:
+        form, (height, width) = forms.form_of(track), track.sizes[0].tolist()
+        return tuple({"H": height, "W": width, "C": form.channels, "1": 1}[a] for a in form.axes)
+
+    def _fused(self, track: Track, units: Units) -> Programs:
+        peaks = np.array([peak_of(source.dtype) or 0 for source in track.sources])
+        return fuse_images(track.ops, track.start, _channels(track), peaks, units)
+
+    def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        programs = self._fused(track, "uint8" if dtype is torch.uint8 else "unit")
+        return _job(programs, track, dtype, results)
+
+    def _compute(self, track: Track) -> list[np.ndarray]:
+        form = forms.form_of(track)
+        dtype = torch.uint8 if form.dtype == np.uint8 else torch.float32
+        job = _job(self._fused(track, "own"), track, dtype, Results(len(track.leaves)))
+        return [forms.arranged(planes.numpy(), form) for planes in job.render_now()]
+
+    def _as_map(self, labels: bool, scaled: bool = False) -> Any:
+        """What a `Mask` or `Depth` is made from: this leaf, unless its steps changed its values.
+
+        A mere conversion to [0, 1], as scikit-image makes, counts as a change only if `scaled`.
+        """
+        leaf = self._copy()
+        values = leaf._as_labels() if leaf._revalued or (scaled and leaf._floating) else None
+        if values is None:
+            return leaf
+        if not labels:
+            return leaf._computed("Depth of an image after arithmetic").reshape(values.shape)
+        say_computed("A Mask whose values were scaled or shifted")
+        return values
+
+    def _as_labels(self) -> np.ndarray | None:
+        """Its values with nearest sampling, or None if its steps leave them as stored."""
+        track = self._track()
+        linear = [(rows, op) for rows, op in track.ops if not isinstance(op, PixelOp)]
+        weights, offset = self._fused(replace(track, ops=linear), "own").colour_map()
+        is_square = len(weights) == weights.shape[1]
+        if is_square and np.allclose(weights, np.eye(len(weights))) and np.allclose(offset, 0):
+            return None
+        programs = fuse_maps(track.ops, track.start, _channels(track), 0, labels=True)
+        (stored,) = _job(programs, track, torch.float32, Results(1)).render_now()
+        labels = stored.numpy().transpose(1, 2, 0) @ weights.T + offset
+        whole = np.rint(labels)
+        labels = np.where(np.abs(labels - whole) < 1e-4, whole, labels)
+        return labels if forms.form_of(track).dtype.kind == "f" else labels.astype(np.int64)
+
 
 class Mask(PixelLeaf):
     """A map of class ids, which takes the geometry with nearest sampling and nothing else.
@@ -167,6 +265,7 @@ class Mask(PixelLeaf):
     values above it and 0 of the rest. `fill` is the id, after remapping, shown off the canvas.
     """
 
+    _kind = "map"
     _fill: float
     _dtype: torch.dtype
     _channel_dim: bool
@@ -203,11 +302,22 @@ class Mask(PixelLeaf):
         else:
             self._read(source, reading)
 
+    def _place(self) -> tuple[Any, ...]:
+        return self._view, self._orient, self._channel_dim
 
-def check_label_fits(value: float, dtype: torch.dtype, what: str) -> None:
-    ids = _ID_RANGES.get(dtype)
-    if ids and (value % 1 or not ids[0] <= value <= ids[1]):
-        raise Misuse(f"{what} {value} does not fit a mask of {dtype}. Give Mask a wider dtype.")
+    def _likeness(self) -> Hashable:
+        return Mask, self._orient, repr(self._fill), self._dtype, self._reading
+
+    def _look(self) -> tuple[Any, ...]:
+        return "mask", float(self._fill)
+
+    def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        programs = fuse_maps(
+            track.ops, track.start, np.ones(len(track.start), int), self._fill, True
+        )
+        for fill in set(programs.passes.borders[2].ravel().tolist()):
+            check_label_fits(fill, self._dtype, "fill")
+        return _job(programs, track, self._dtype, results)
 
 
 def _pairs(remap: Mapping[Any, int]) -> tuple[tuple[Hashable, int], ...]:
@@ -225,6 +335,8 @@ def _pairs(remap: Mapping[Any, int]) -> tuple[tuple[Hashable, int], ...]:
 class Masks(PixelLeaf):
     """(N, H, W) instance masks. They are batched as a list of uint8 tensors on the device."""
 
+    _kind = "masks"
+
     def __init__(self, stack: Any) -> None:
         if isinstance(stack, list | tuple):
             stack = [as_array(mask) for mask in stack]
@@ -239,10 +351,24 @@ class Masks(PixelLeaf):
         self._source = InMemory(narrow.transpose(1, 2, 0), "<instance masks>")
         self._reading = _PLAIN_LABELS
 
+    def _likeness(self) -> Hashable:
+        return Masks
+
+    def _shape(self, track: Track) -> tuple[int, ...]:
+        return track.sources[0].channels, *track.sizes[0].tolist()
+
+    def _row_count(self) -> int | None:
+        return self._source.channels if isinstance(self._source, InMemory) else None
+
+    def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        programs = fuse_maps(track.ops, track.start, _channels(track), 0, labels=True)
+        return replace(_job(programs, track, torch.uint8, results), stacks=False)
+
 
 class Depth(PixelLeaf):
     """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32."""
 
+    _kind = "map"
     _fill: float
 
     def __init__(self, source: Any, *, fill: float = 0.0) -> None:
@@ -252,6 +378,22 @@ class Depth(PixelLeaf):
             self._take_over(source, _IMAGE_READINGS["unchanged"])
         else:
             self._read(source, _IMAGE_READINGS["unchanged"])
+
+    def _likeness(self) -> Hashable:
+        return Depth, self._orient, repr(self._fill)  # A NaN equals nothing.
+
+    def _look(self) -> tuple[Any, ...]:
+        return ("depth",)
+
+    def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        if (channels := _channels(track)).max() > 1:
+            raise BadSample(
+                f"a depth map has one channel, but this has {channels[0]}. Decode its colours to "
+                "distances first, or load it as a gpuaug.Image.",
+                track.sources[0].name,
+            )
+        programs = fuse_maps(track.ops, track.start, channels, self._fill, labels=False)
+        return _job(programs, track, torch.float32, results)
 
 
 class Group:

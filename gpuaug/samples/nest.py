@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
+
+from gpuaug.plan.rows import common
 
 Path = tuple[Any, ...]
 """The keys, positions and field names that lead from a sample to one of its entries."""
@@ -23,6 +25,22 @@ def entries(node: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
         names = [field.name for field in dataclasses.fields(node)]
         return names, [getattr(node, name) for name in names]
     return None
+
+
+def transposed(containers: Sequence[Any]) -> tuple[Sequence[Any], Iterable[Sequence[Any]]]:
+    """The keys that `containers` must share, and all their entries under each."""
+    first = containers[0]
+    if isinstance(first, tuple | list):
+        return range(common(list(map(len, containers)))), zip(*containers, strict=True)
+    keys, values = zip(*map(entries, containers), strict=True)
+    return common(list(map(tuple, keys))), zip(*values, strict=True)
+
+
+def emptied(containers: Sequence[Any], keys: Sequence[Any]) -> list[Any]:
+    """What `rebuild` needs of each, with None for every entry."""
+    if type(containers[0]) in (tuple, list, dict):
+        return [type(containers[0])()] * len(containers)
+    return [rebuild(container, keys, [None] * len(keys)) for container in containers]
 
 
 def rebuild(like: Any, keys: Sequence[Any], values: list[Any]) -> Any:

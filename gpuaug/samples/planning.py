@@ -1,176 +1,165 @@
-"""Runs a transform over a marked sample: boxes and points are moved, and pixels become jobs."""
+"""Runs a transform over a table: boxes and points are moved, and pixels become jobs."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 
 from gpuaug._errors import Misuse, warn_once
-from gpuaug.plan.draws import Draws
-from gpuaug.plan.fuse import Units
 from gpuaug.plan.points import area_gains
-from gpuaug.samples import nest
-from gpuaug.samples.annotations import Boxes, Keypoints
-from gpuaug.samples.jobs import Job, make_job, share_decoding
+from gpuaug.plan.rows import common, picked
+from gpuaug.samples import nest, tags
+from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
+from gpuaug.samples.columns import Column, Table
+from gpuaug.samples.jobs import Job, share_decoding
 from gpuaug.samples.leaves import Image, Masks
-from gpuaug.samples.marking import Marked, Slot
-from gpuaug.samples.recording import Recorder
-from gpuaug.samples.sources import InMemory
-from gpuaug.samples.tracks import Plan, Resolver, Track
-from gpuaug.storage.types import Opened
+from gpuaug.samples.sources import SomeChannels
+from gpuaug.samples.tracks import OpenFiles, Plan, Resolver, Track
 
 
-def plan_sample(
-    sample: Marked,
-    opened: dict[Hashable, Opened],
-    transform: Recorder | None,
-    key: bytes,
-    dtype: torch.dtype,
-) -> list[Job]:
-    """Fill the sample's slots, and return the jobs among them. `key` decides every draw.
+class Planner:
+    """Plans the samples at `positions` of a table, whose `keys` decide every draw.
 
-    `opened` has the files of `sample.files()` under the same keys; any it lacks are read now.
+    `files` has what `table.files` lists for each. Any that it lacks are read when needed.
     """
-    slots = sample.slots
-    if not slots and transform is not None:
-        raise Misuse(
-            "transform= was given, but the sample has no leaves for it to act on. Return "
-            "gpuaug.Image(...) from __getitem__, or mark an entry with leaves={0: gpuaug.Image}."
-        )
-    resolver = Resolver(opened)
-    if sample.arrays and transform is not None:
-        _mind_unmarked_pixels(sample, resolver)
-    if len(slots) == 1 and isinstance(slots[0].leaf, Image):
-        return _plan_image(slots[0], slots[0].leaf, resolver, transform, key, dtype)
-    jobs: list[Job] = []
-    if transform is None and all(isinstance(slot.leaf, Image) for slot in slots):
+
+    def __init__(
+        self, table: Table, positions: list[int], keys: list[bytes], files: Sequence[OpenFiles]
+    ) -> None:
+        self._table, self._positions, self._keys = table, positions, keys
+        self._rows, self._resolver = picked(table.rows, positions), Resolver(files)
+        self.tracks: dict[tuple[Any, int], Track] = {}
+        """Where each column's leaves have come to, for each of their views."""
+
+    def jobs(self, transform: Callable[[Plan], None] | None, dtype: torch.dtype) -> list[Job]:
+        """Boxes, points and their fields go to the table's results, and the rest is returned."""
+        columns = self._table.leaves
+        if transform is not None:
+            self._mind_unmarked_pixels()
         # Images with no transform and no targets have no geometry to share.
-        for slot in slots:
-            _plan_group([slot], resolver, None, key, dtype, jobs)
-    else:
-        for group in dict.fromkeys(slot.group for slot in slots):
-            members = [slot for slot in slots if slot.group == group]
-            resolver.upright = all(getattr(slot.leaf, "_orient", True) for slot in members)
-            group_key = b"%b/group %d" % (key, group) if group else key
-            _plan_group(members, resolver, transform, group_key, dtype, jobs)
-    share_decoding(jobs)
-    return jobs
+        are_apart = transform is None and all(isinstance(c.leaf, Image) for c in columns)
+        groups: dict[Any, list[Column]] = {}
+        for column in columns:
+            groups.setdefault(column if are_apart else column.group, []).append(column)
+        jobs: list[Job] = []
+        for members in groups.values():
+            group, keys = members[0].group, self._keys
+            self._resolver.upright = all(getattr(c.leaf, "_orient", True) for c in members)
+            keys = [b"%b/group %d" % (key, group) for key in keys] if group else keys
+            plan = Plan(list(map(self._track, members)), keys)
+            if transform is not None:
+                transform(plan)
+            for view, branch in enumerate(plan.branches()):
+                jobs += self._settle(members, branch.tracks, view, dtype)
+            for column in (*members, *(field for c in members for _, field in c.fields)):
+                column.views = len(plan.views or ())
+        if len(jobs) > 1:
+            share_decoding(jobs)
+        return jobs
 
+    def _track(self, column: Column) -> Track:
+        return self._resolver.track(picked(column.values, self._positions))
 
-def _plan_image(
-    slot: Slot,
-    image: Image,
-    resolver: Resolver,
-    transform: Recorder | None,
-    key: bytes,
-    dtype: torch.dtype,
-) -> list[Job]:
-    """A sample whose only leaf is an image. Its decode is the shortest, so overhead counts most."""
-    plan = Plan([resolver.track(image)])
-    if transform is not None:
-        transform._extend(plan, Draws(key))
-    units: Units = "uint8" if dtype is torch.uint8 else "unit"
-    for view, branch in enumerate(plan.views or (plan,)):
-        leaf, opened, start, ops, _ = branch.tracks[0]
-        job = make_job(
-            Track(leaf, opened, start, ops + branch.ops, branch.size),
-            dtype,
-            units,
-            (slot.path, view),
-        )
-        slot.results.append(job)
-    if plan.views:
-        slot.viewed = True
-        share_decoding(slot.results)
-    return slot.results
+    def _mind_unmarked_pixels(self) -> None:
+        """An array of the canvas's size that is no leaf would stay put while the leaves move."""
+        table = self._table
+        if not table.leaves:
+            raise Misuse(
+                "transform= was given, but the sample has no leaves for it to act on. Return "
+                "gpuaug.Image(...) from __getitem__, or mark an entry with leaves={0: gpuaug.Image}."
+            )
+        if not table.arrays:
+            return
+        sizes = (map(tuple, self._track(column).sizes.tolist()) for column in table.leaves)
+        canvases = dict(zip(self._positions, zip(*sizes, strict=True), strict=True))
+        for position, path, shape in table.arrays:
+            if {shape[:2], shape[-2:]}.isdisjoint(canvases.get(position, ())):
+                continue
+            problem = (
+                f"{nest.describe(path)} has the shape {shape} of the sample's pixels, but is no "
+                "leaf, so transform= leaves it as it is. To have it follow, wrap it in "
+                "gpuaug.Image or gpuaug.Mask, or mark it with the loader's leaves=."
+            )
+            if not any(isinstance(column.leaf, Image) for column in table.leaves):
+                raise Misuse(problem)
+            warn_once(problem, key=f"no leaf at {path}")
 
-
-def _mind_unmarked_pixels(sample: Marked, resolver: Resolver) -> None:
-    """An array of the canvas's size that is no leaf would stay put while the leaves move."""
-    canvases = {resolver.track(slot.leaf).size for slot in sample.slots if slot.leaf is not None}
-    for path, shape in sample.arrays:
-        if shape[:2] not in canvases and shape[-2:] not in canvases:
-            continue
-        problem = (
-            f"{nest.describe(path)} has the shape {shape} of the sample's pixels, but is no leaf, "
-            "so transform= leaves it as it is. To have it follow, wrap it in gpuaug.Image or "
-            "gpuaug.Mask, or mark it with the loader's leaves=."
-        )
-        if not any(isinstance(slot.leaf, Image) for slot in sample.slots):
-            raise Misuse(problem)
-        warn_once(problem, key=f"no leaf at {path}")
-
-
-def _plan_group(
-    slots: list[Slot],
-    resolver: Resolver,
-    transform: Recorder | None,
-    key: bytes,
-    dtype: torch.dtype,
-    jobs: list[Job],
-) -> None:
-    plan = Plan([resolver.track(slot.leaf) for slot in slots if slot.leaf is not None])
-    if transform is not None:
-        transform._extend(plan, Draws(key))
-    for view, branch in enumerate(plan.views or (plan,)):
-        tracks = branch.settled()
-        kept_rows: dict[Slot, np.ndarray] = {}
-        for slot, track in zip(slots, tracks, strict=True):
+    def _settle(
+        self, columns: list[Column], tracks: list[Track], view: int, dtype: torch.dtype
+    ) -> list[Job]:
+        jobs, kept = [], {}
+        for column, track in zip(columns, tracks, strict=True):
+            self.tracks[column.path, view] = track
             if isinstance(track.leaf, Boxes):
-                _move_boxes(slot, track, kept_rows)
-        for slot, track in zip(slots, tracks, strict=True):
-            if isinstance(track.leaf, Keypoints):
-                points = track.leaf._moved(track.start, track.ops)
-                slot.results.append(torch.from_numpy(points[kept_rows.get(slot, slice(None))]))
-            elif track.opened is not None:
-                if isinstance(track.leaf, Masks):
-                    track = _kept_masks(track, kept_rows.get(slot))
-                units: Units = "uint8" if dtype is torch.uint8 else "unit"
-                job = make_job(track, dtype, units, (slot.path, view))
-                slot.results.append(job)
+                kept |= self._settle_boxes(column, track, view)
+        for column, track in zip(columns, tracks, strict=True):
+            leaf, key, keeps = track.leaf, (column.path, view), kept.get(column)
+            if isinstance(leaf, Keypoints):
+                points = leaf._compute(track)
+                points = list(map(ndarray.__getitem__, points, keeps)) if keeps else points
+                self._store(key, map(torch.from_numpy, points))
+            elif track.sources:
+                track = _kept_masks(track, keeps) if keeps and isinstance(leaf, Masks) else track
+                job = leaf._job(track, dtype, self._table.results)
+                job.rows, job.column = np.array(self._rows), key
                 jobs.append(job)
-    if plan.views:
-        for slot in slots:
-            slot.viewed = True
-            for _, field in slot.fields:
-                field.viewed = True
+                if isinstance(leaf, Image):
+                    steps = tags.value_steps(track, dtype)
+                    self._table.results.value_steps.setdefault(key, []).append(steps)
+        return jobs
+
+    def _store(self, key: Any, values: Any) -> None:
+        column = self._table.results.column(key)
+        for row, value in zip(self._rows, values, strict=True):
+            column[row] = value
+
+    def _settle_boxes(self, column: Column, track: Track, view: int) -> dict[Column, list[ndarray]]:
+        """Returns which rows are kept, in each sample, for each field that is a leaf."""
+        common([leaf._likeness() for leaf in track.leaves])
+        column.leaf = boxes = track.leaf  # A translated step may have changed their format.
+        moved = MovedBoxes(track)
+        given, keeps = boxes._as_given(moved, track.sizes), moved.split(moved.keep)
+        if not boxes._stack:
+            self._refuse_strangers(column, keeps)
+            given = list(map(ndarray.__getitem__, given, keeps))
+        self._store((column.path, view), map(torch.from_numpy, given))
+        for key, field in column.fields:
+            if field.leaf is None:
+                rows = list(map(_kept, picked(field.values, self._positions), keeps))
+                if key == "area":
+                    gains = area_gains(
+                        moved.start, moved.corners, moved.owners, len(keeps), track.ops
+                    )
+                    triples = zip(rows, moved.split(gains), track.leaves, keeps, strict=True)
+                    rows = [
+                        (areas * torch.from_numpy((gain * leaf._area_gains)[keep])).float()
+                        for areas, gain, leaf, keep in triples
+                    ]
+                self._store((field.path, view), rows)
+        return {field: keeps for _, field in column.fields}
+
+    def _refuse_strangers(self, boxes: Column, keeps: list[ndarray]) -> None:
+        for position, keep in zip(self._positions, keeps, strict=True):
+            others = () if keep.all() else boxes.strangers
+            if alike := [key for key, other in others if other.row_count(position) == len(keep)]:
+                raise Misuse(
+                    f"a box of {nest.describe(boxes.path)} left the canvas and was dropped, but its "
+                    f"sibling(s) {alike} also have {len(keep)} row(s), and may belong to the boxes. "
+                    "Name all that do in Boxes(fields=(...)), or pass fields=() if none does."
+                )
 
 
-def _move_boxes(slot: Slot, track: Track, kept_rows: dict[Slot, np.ndarray]) -> None:
-    boxes = track.leaf
-    assert isinstance(boxes, Boxes)
-    slot.leaf = boxes  # A translated step may have changed their format.
-    corners, keep = boxes._moved(track.start, track.ops)
-    if boxes._stack:
-        slot.results.append(torch.from_numpy(boxes._as_given(corners, track.size)))
-        return
-    if slot.strangers and not keep.all():
-        raise Misuse(
-            f"a box of {nest.describe(slot.path)} left the canvas and was dropped, but its "
-            f"sibling(s) {list(slot.strangers)} also have {len(keep)} row(s), and may belong to "
-            "the boxes. Name all that do in Boxes(fields=(...)), or pass fields=() if none does."
-        )
-    slot.results.append(torch.from_numpy(boxes._as_given(corners[keep], track.size)))
-    for key, field in slot.fields:
-        if field.leaf is not None:
-            kept_rows[field] = keep
-        elif key == "area":
-            gains = area_gains(boxes._in_pixels(track.start), corners, track.ops)
-            areas = _kept(field.rows, keep) * torch.from_numpy((gains * boxes._area_gains)[keep])
-            field.results.append(areas.float())
-        else:
-            field.results.append(_kept(field.rows, keep))
-
-
-def _kept(rows: Any, keep: np.ndarray) -> Any:
+def _kept(rows: Any, keep: ndarray) -> Any:
     """The kept rows: a tensor if they are numbers, and else a list."""
     if isinstance(rows, torch.Tensor):
         return rows.as_subclass(torch.Tensor)[torch.from_numpy(keep)]
-    if not isinstance(rows, np.ndarray) and not len(rows):
+    if not isinstance(rows, ndarray) and not len(rows):
         return torch.zeros(0, dtype=torch.int64)  # An empty list has no type; labels are usual.
     try:
         numbers = np.asarray(rows)
@@ -181,11 +170,8 @@ def _kept(rows: Any, keep: np.ndarray) -> Any:
     return torch.from_numpy(numbers[keep])
 
 
-def _kept_masks(track: Track, keep: np.ndarray | None) -> Track:
-    assert isinstance(track.opened, InMemory)
-    pixels = track.opened.pixels
-    if not pixels.size:
-        pixels = np.zeros((*track.start, 0), np.uint8)
-    elif keep is not None and not keep.all():
-        pixels = pixels[:, :, keep]
-    return track._replace(opened=InMemory(pixels, track.opened.name))
+def _kept_masks(track: Track, keeps: list[ndarray]) -> Track:
+    def kept(source: Any, keep: ndarray) -> Any:
+        return source if keep.all() else SomeChannels(source, keep)
+
+    return replace(track, sources=list(map(kept, track.sources, keeps)))

@@ -1,29 +1,28 @@
-"""Transforms called on leaves inside `__getitem__`, kept until the sizes are known."""
+"""Steps taken with leaves inside `__getitem__`, kept until the sizes are known."""
 
 from __future__ import annotations
 
-import pickle
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-
-if TYPE_CHECKING:
-    from gpuaug.plan.draws import Draws
-    from gpuaug.samples.leaves import Leaf
-    from gpuaug.samples.tracks import Plan
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 
 class Recorder(Protocol):
-    """Anything that adds operations to a plan."""
+    """A step that adds operations to a plan."""
 
-    def _extend(self, plan: Plan, draws: Draws) -> None: ...
+    def _likeness(self) -> Hashable:
+        """Equal for steps that one call of `_replay` can stand for."""
+
+    def _replay(self, plan: Any, steps: Sequence[Any]) -> None:
+        """Record `steps`, which are like this one, each on its own row of `plan`."""
 
 
 class Recording:
-    """One call of a transform on leaves that share its geometry."""
+    """One call of a step on leaves that share its geometry."""
 
-    __slots__ = ("inputs", "key", "transform")
+    __slots__ = ("inputs", "key", "step")
 
-    def __init__(self, transform: Recorder, key: bytes, inputs: tuple[Leaf, ...]) -> None:
-        self.transform, self.key, self.inputs = transform, key, inputs
+    def __init__(self, step: Recorder, key: bytes, inputs: tuple[Any, ...]) -> None:
+        self.step, self.key, self.inputs = step, key, inputs
 
 
 class History(NamedTuple):
@@ -34,22 +33,21 @@ class History(NamedTuple):
     view: int = 0
 
 
-class Portable:
-    """A user's function that can travel from a worker, even if it is a lambda or a closure."""
-
-    __slots__ = ("function",)
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        return _unpack, (cloudpickle.dumps(self.function),)
-
-    def __repr__(self) -> str:
-        return getattr(self.function, "__name__", None) or repr(self.function)
+def rerooted(history: History | None, root: Any) -> History | None:
+    """The same recorded steps, begun from another leaf."""
+    if history is None:
+        return None
+    recording, position, _ = history
+    inputs = list(recording.inputs)
+    earlier = rerooted(inputs[position]._history, root)
+    inputs[position] = root if earlier is None else root._with_history(earlier)
+    return history._replace(recording=Recording(recording.step, recording.key, tuple(inputs)))
 
 
-def _unpack(packed: bytes) -> Portable:
-    return Portable(pickle.loads(packed))
+def is_costly(history: History | None) -> bool:
+    """Whether some recorded step works on pixels while it is planned."""
+    if history is None:
+        return False
+    recording = history.recording
+    earlier = recording.inputs[history.position]._history
+    return getattr(recording.step, "_is_costly", False) or is_costly(earlier)

@@ -27,6 +27,7 @@ class InMemory:
 
     __slots__ = ("channels", "dtype", "header", "name", "pixels")
     encoded: bytes | None = None
+    is_decoded = True
 
     def __init__(self, pixels: np.ndarray, name: str, orientation: int = 1) -> None:
         height, width, self.channels = pixels.shape
@@ -39,6 +40,20 @@ class InMemory:
             return Patch(pixels)
         left, top, right, bottom = window or (0, 0, pixels.shape[1], pixels.shape[0])
         return Patch(np.ascontiguousarray(pixels[top:bottom, left:right]), left, top)
+
+
+class SomeChannels(InMemory):
+    """Another's pixels with only the channels to `keep`, which are picked when they are needed."""
+
+    __slots__ = ("_keep", "_whole")
+
+    def __init__(self, whole: InMemory, keep: np.ndarray) -> None:
+        self._whole, self._keep, self.name, self.dtype = whole, keep, whole.name, whole.dtype
+        self.channels, self.header = int(keep.sum()), whole.header
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        patch = self._whole.patch(window)
+        return patch._replace(pixels=np.asarray(patch.pixels).compress(self._keep, 2))
 
 
 def is_pil_image(value: object) -> bool:

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuaug.samples.annotations import Annotation, Boxes, Keypoints
-from gpuaug.samples.leaves import Depth, Mask, Masks
-from gpuaug.samples.marking import Slot
+import numpy as np
+import torch
+
+from gpuaug.plan.fuse import peak_of
+from gpuaug.plan.ops import Cast, Colour
+from gpuaug.samples.annotations import Boxes
+from gpuaug.samples.columns import Column
+from gpuaug.samples.jobs import Results
 from gpuaug.samples.nest import Path
+from gpuaug.samples.tracks import Track
 
 KIND = "_gpuaug_leaf"
 """The attribute by which `filled` tells `pad_collate` a tensor's kind of leaf, and its fill."""
@@ -25,50 +31,55 @@ latest_looks: dict[Path, tuple[Any, ...]] = {}
 _MOST_LOOKS = 256
 
 
-def kind_of(slot: Slot) -> tuple[str, float]:
-    leaf = slot.leaf
-    if leaf is None or isinstance(leaf, Annotation):
-        return "stacked" if leaf is not None and leaf._stack else "listed", 0
-    if isinstance(leaf, Mask | Depth):
-        return "map", leaf._fill
-    return "masks" if isinstance(leaf, Masks) else "image", 0
+def kind_of(column: Column) -> tuple[str, float]:
+    leaf = column.leaf
+    return ("listed", 0) if leaf is None else (leaf._kind, getattr(leaf, "_fill", 0))
 
 
-def role_of(slots: list[Slot]) -> tuple[Any, ...]:
+def role_of(columns: list[Column]) -> tuple[Any, ...]:
     """A kind of leaf, and for boxes what is needed to read them. Plain, so that it can be saved."""
-    first = slots[0]
-    kind = kind_of(first)[0]
-    if kind != "listed":
-        return (kind,)
-    if not isinstance(first.leaf, Boxes):
+    leaf = columns[0].leaf
+    if leaf._kind != "listed":
+        return (leaf._kind,)
+    if not isinstance(leaf, Boxes):
         return ("points",)
-    fields = set.intersection(*({key for key, _ in slot.fields} for slot in slots))
-    return "boxes", first.leaf._format, first.leaf._relative, tuple(fields), first.viewed
+    fields = set.intersection(*({key for key, _ in column.fields} for column in columns))
+    return "boxes", leaf._format, leaf._relative, tuple(fields), bool(columns[0].views)
 
 
-def look_of(slot: Slot, other: Slot, view: int) -> tuple[Any, ...]:
-    """A kind of leaf, its geometry, and how to read its values. Plain, so that it can be saved.
-
-    Arithmetic that `other` sample does not share is augmentation, and is not there to be undone.
-    """
-    leaf, geometry = slot.leaf, (slot.group, view)
-    look: tuple[Any, ...]
-    if isinstance(leaf, Boxes):
-        look = "boxes", geometry, leaf._format, bool(leaf._relative)
-    elif isinstance(leaf, Mask):
-        look = "mask", geometry, float(leaf._fill)
-    elif isinstance(leaf, Keypoints):
-        look = "points", geometry
-    elif isinstance(leaf, Masks | Depth):
-        look = "masks" if isinstance(leaf, Masks) else "depth", geometry
-    else:
-        job, shared = slot.results[view], other.results[view].value_steps()
-        steps = tuple(step for step in job.value_steps() if step in shared)
-        look = "image", geometry, steps, job.origin[0].kind in "ub"
+def look_of(column: Column, view: int, results: Results) -> tuple[Any, ...]:
+    """A kind of leaf, its geometry, and how to read its values. Plain, so that it can be saved."""
+    name, *details = column.leaf._look()
+    if tables := results.value_steps.get((column.path, view)):
+        (steps, is_unsigned), others = tables[0], tables[-1][0]
+        details = [tuple(step for step in steps if step in others), is_unsigned]
     if len(latest_looks) > _MOST_LOOKS:
         latest_looks.clear()
-    latest_looks[(*slot.path, view) if slot.viewed else slot.path] = look
+    look = name, (column.group, view), *details
+    latest_looks[(*column.path, view) if column.views else column.path] = look
     return look
+
+
+def value_steps(track: Track, dtype: torch.dtype) -> tuple[list[Any], bool]:
+    """Each (scale, offset) that took images from [0, 1] to their values; and if they were unsigned.
+
+    Arithmetic that the rows do not share is augmentation, and is not there to be undone.
+    """
+    peak = stored = peak_of(track.sources[0].dtype)
+    steps = [((float(peak or 1),), (0.0,))]
+    for rows, op in track.ops:
+        if type(op) is Cast and rows[0] == 0:
+            steps += [(((op.peak or 1) / (peak or 1),), (0.0,))] * op.scale
+            peak = op.peak
+        elif type(op) is Colour and rows[0] == 0:
+            scales, offsets = (
+                set(map(tuple, np.atleast_2d(v).astype(float).tolist())) for v in op[:2]
+            )
+            if len(rows) == len(track.leaves) and len(scales) == len(offsets) == 1:
+                # An inversion is part of the picture.
+                steps += [(*scales, *offsets)] * (min(*scales) > 0)
+            peak = None
+    return [] if peak or dtype == torch.uint8 else steps, stored is not None
 
 
 def inherit(tensor: Any, original: Any) -> Any:

@@ -1,147 +1,208 @@
-"""Plans: the leaves that share a geometry, with the operations recorded for them so far."""
+"""Plans: for a table of samples, the leaves that share a geometry and their operations so far."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.plan import ops as operations
-from gpuaug.plan.draws import Draws
-from gpuaug.plan.geometry import Size
-from gpuaug.plan.ops import Op, Warp
-from gpuaug.samples.annotations import Annotation, Boxes
-from gpuaug.samples.leaves import Image, Leaf, PixelLeaf
+from gpuaug.plan.draws import TableDraws
+from gpuaug.plan.ops import Op, Ops, Warp, orientation
+from gpuaug.plan.rows import Rows, common, picked, take
 from gpuaug.samples.recording import Recording
 from gpuaug.samples.sources import InMemory
 from gpuaug.storage.known_headers import open_for_header
 from gpuaug.storage.types import Opened
 
-_NO_SIZE = (0, 0)
+OpenFiles = dict[Hashable, Opened]
+"""One sample's files, each under its leaf's `_file_key`."""
 
 
-class Track(NamedTuple):
-    """A leaf on its way: its pixels, if it has any, and the `ops` from size `start` to `size`."""
+@dataclass
+class Track:
+    """A column of like leaves on their way, with the `ops` from the sizes `start` to `sizes`.
 
-    leaf: Leaf
-    opened: Opened | None
-    start: Size
-    ops: list[Op]
-    size: Size
+    Boxes and points have no `sources`, and a size of 0 until they meet an image.
+    """
+
+    leaves: list[Any]
+    sources: list[Opened]
+    start: ndarray
+    ops: Ops
+    sizes: ndarray
+
+    @property
+    def leaf(self) -> Any:
+        """One that stands for all."""
+        return self.leaves[0]
+
+    def take(self, rows: Rows) -> Track:
+        sources = picked(self.sources, rows) if self.sources else []
+        ops = [(rows.searchsorted(own), op) for own, op in self._ops_on(rows, invert=False)]
+        return Track(picked(self.leaves, rows), sources, self.start[rows], ops, self.sizes[rows])
+
+    def restart(self, rows: Rows, part: Track) -> None:
+        """Have `rows` go on as the track `part`, in place of all that led to them."""
+        for row, leaf in zip(rows.tolist(), part.leaves, strict=True):
+            self.leaves[row] = leaf
+        for row, source in zip(rows.tolist(), part.sources, strict=False):
+            self.sources[row] = source
+        self.start[rows], self.sizes[rows] = part.start, part.sizes
+        self.ops = self._ops_on(rows, invert=True) + [(rows[own], op) for own, op in part.ops]
+
+    def _ops_on(self, rows: Rows, invert: bool) -> Ops:
+        is_chosen = np.full(len(self.leaves), invert)
+        is_chosen[rows] = not invert
+        parts = ((own, op, is_chosen[own]) for own, op in self.ops)
+        return [(own[kept], take(op, kept)) for own, op, kept in parts if kept.any()]
+
+    def copy(self) -> Track:
+        return replace(self, **{name: value.copy() for name, value in vars(self).items()})
 
 
 class Plan:
-    """What a transform extends. `size` is the canvas after the operations so far."""
+    """What a transform extends: some `rows` of a table. Its methods take and give one value a row."""
 
-    __slots__ = ("ops", "size", "tracks", "views")
+    __slots__ = ("draws", "rows", "tracks", "views")
 
-    def __init__(self, tracks: list[Track]) -> None:
+    def __init__(self, tracks: list[Track], keys: Sequence[bytes]) -> None:
+        self.tracks = [track.copy() for track in tracks]
+        self.rows, self.draws = np.arange(len(keys)), TableDraws(keys)
         self.views: list[Plan] | None = None
-        self.restart(tracks)
+        self.share_canvas()
 
-    def restart(self, tracks: list[Track]) -> None:
-        """Go on from `tracks`, which must share a size, with no operation pending."""
-        self.ops: list[Op] = []
-        self.size = size = tracks[0].size
-        if len(tracks) > 1 or size == _NO_SIZE:
-            tracks = _on_one_canvas(tracks)
-            self.size = tracks[0].size
-        self.tracks = tracks
+    def __len__(self) -> int:
+        return len(self.rows)
 
-    def warp(self, op: Warp) -> None:
-        self.ops.append(op)
-        self.size = op.size
-
-    def settled(self) -> list[Track]:
-        """The tracks with the pending operations as their own."""
-        ops, size = self.ops, self.size
-        return [Track(t.leaf, t.opened, t.start, t.ops + ops, size) for t in self.tracks]
+    def where(self, chosen: ndarray) -> Plan:
+        """The same plan, for some of its rows."""
+        part = copy.copy(self)
+        part.rows = self.rows[chosen]
+        return part
 
     def branches(self) -> list[Plan]:
         """The plan of each view, or this one if it has none."""
         return self.views or [self]
 
-    def boxes(self) -> np.ndarray | None:
-        """The (N, 4) xyxy boxes now on the canvas, or None if the sample has no `Boxes`."""
-        moved = [t.leaf._moved(t.start, t.ops) for t in self.settled() if isinstance(t.leaf, Boxes)]
-        return np.concatenate([boxes[keep] for boxes, keep in moved]) if moved else None
+    @property
+    def sizes(self) -> ndarray:
+        """Each canvas's (height, width) after the operations so far."""
+        return self.tracks[0].sizes[self.rows]
+
+    def add(self, *ops: Op) -> None:
+        for op in ops if len(self.rows) else ():
+            for track in self.tracks:
+                track.ops.append((self.rows, op))
+                if type(op) is Warp:
+                    track.sizes[self.rows] = op.sizes
+
+    def random(self) -> ndarray:
+        """Uniform in [0, 1)."""
+        return self.draws.random(self.rows)
+
+    def uniform(self, low: Any, high: Any) -> ndarray:
+        return low + (high - low) * self.random()
+
+    def below(self, count: Any) -> ndarray:
+        """Uniform in range(count)."""
+        return (count * self.random()).astype(int)
+
+    def seeds(self) -> ndarray:
+        """62 random bits, to start another generator."""
+        return self.below(2**31) << 31 | self.below(2**31)
+
+    def generators(self) -> list[np.random.Generator]:
+        return list(map(np.random.default_rng, self.seeds().tolist()))
+
+    def sometimes(self, p: float) -> Plan:
+        """The rows that take a step of probability `p`."""
+        return self.where(self.random() < p)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """The first row's size. This and `source` are for errors, which halving pins on one row."""
+        return tuple(self.sizes[0].tolist())
 
     @property
     def source(self) -> str | None:
-        """The name of the first file, for messages."""
-        return next((track.opened.name for track in self.tracks if track.opened), None)
+        return next((t.sources[self.rows[0]].name for t in self.tracks if t.sources), None)
 
-
-def _on_one_canvas(tracks: list[Track]) -> list[Track]:
-    sized = [track for track in tracks if track.size != _NO_SIZE]
-    if not sized:
-        raise Misuse(
-            f"{tracks[0].leaf!r} has no image beside it to give it a canvas. Return it, or pass it "
-            "to the transform, together with its gpuaug.Image."
-        )
-    first, size = sized[0], sized[0].size
-    for other in sized:
-        if other.size != size:
-            raise BadSample(
-                f"{other.leaf!r} has size {other.size}, but {first.leaf!r} has size {size} "
-                "(height, width). Check that they belong together and agree on EXIF orientation "
-                "(see Image's orient), resize one, or wrap unrelated images in gpuaug.Group.",
-                other.opened.name if other.opened else None,
+    def share_canvas(self) -> None:
+        """Check that the tracks agree on their sizes, and give those that have none a size."""
+        first = next((track for track in self.tracks if track.sizes.all()), None)
+        if first is None:
+            raise Misuse(
+                f"{self.tracks[0].leaf!r} has no image beside it to give it a canvas. Return it, or "
+                "pass it to the transform, together with its gpuaug.Image."
             )
-    return [t if t.size == size else t._replace(start=size, size=size) for t in tracks]
+        for track in self.tracks:
+            if track is not first and (differs := (track.sizes != first.sizes).any(1)).any():
+                if track.sizes[differs].any():
+                    raise _unequal_sizes(track, first)
+                track.start[differs] = track.sizes[differs] = first.sizes[differs]
 
 
-def file_key(leaf: PixelLeaf) -> Hashable:
-    """Equal for leaves that one read and one decode can serve."""
-    source = leaf._source
-    return source if type(source) is str else id(source), leaf._reading
+def _unequal_sizes(track: Track, first: Track) -> BadSample:
+    size, expected = (tuple(each.sizes[0].tolist()) for each in (track, first))
+    return BadSample(
+        f"{track.leaf!r} has size {size}, but {first.leaf!r} has size {expected} (height, width). "
+        "Check that they belong together and agree on EXIF orientation (see Image's orient), "
+        "resize one, or wrap unrelated images in gpuaug.Group.",
+        track.sources[0].name if track.sources else None,
+    )
 
 
 class Resolver:
-    """Opens one sample's leaves and replays what was recorded on them."""
+    """Opens a table's leaves, and replays what was recorded on them."""
 
-    __slots__ = ("_opened", "_replayed", "upright")
-
-    def __init__(self, opened: dict[Hashable, Opened]) -> None:
-        self._opened = opened
-        self._replayed: dict[Recording, list[list[Track]]] = {}
-        # False once the sample has an image kept in its stored frame, which its masks then share.
+    def __init__(self, files: Sequence[OpenFiles]) -> None:
+        self._files = files
+        self._replayed: dict[tuple[Recording, ...], list[Plan]] = {}
+        # False for images that are kept in their stored frame, which their masks then share.
         self.upright = True
 
-    def track(self, leaf: Leaf) -> Track:
-        if leaf._history is not None:
-            recording, position, view = leaf._history
-            return self._replay(recording)[view][position]
-        if isinstance(leaf, Annotation):
-            size = leaf._canvas or _NO_SIZE
-            return Track(leaf, None, size, [], size)
-        assert isinstance(leaf, PixelLeaf)
-        opened = self._open(leaf)
-        header = opened.header
-        stored = header.height, header.width
-        if header.orientation == 1 or not (
-            leaf._orient and (self.upright or isinstance(leaf, Image))
-        ):
-            return Track(leaf, opened, stored, [], stored)
-        turn = operations.orientation(header.orientation, stored)
-        return Track(leaf, opened, stored, [turn], turn.size)
+    def track(self, leaves: list[Any]) -> Track:
+        histories = [leaf._history for leaf in leaves]
+        is_recorded = common([history is not None for history in histories])
+        common([leaf._likeness() for leaf in leaves])
+        if is_recorded:
+            position, view = common([history[1:] for history in histories])
+            return self._replay(tuple(h.recording for h in histories))[view].tracks[position]
+        if not hasattr(leaves[0], "_source"):
+            sizes = np.array([leaf._canvas or (0, 0) for leaf in leaves])
+            return Track(leaves, [], sizes, [], sizes)
+        sources = [
+            source if isinstance(source := leaf._source, InMemory) else self._open(leaf, files)
+            for leaf, files in zip(leaves, self._files, strict=True)
+        ]
+        _, heights, widths, _, _, codes, *_ = zip(*[s.header for s in sources], strict=True)
+        stored = np.array((heights, widths)).T
+        track = Track(leaves, sources, stored, [], stored.copy())
+        if max(codes) > 1 and leaves[0]._turns_upright(self.upright):
+            (rows,) = (np.array(codes) > 1).nonzero()
+            track.ops.append((rows, turn := orientation(np.array(codes)[rows], stored[rows])))
+            track.sizes[rows] = turn.sizes
+        return track
 
-    def _open(self, leaf: PixelLeaf) -> Opened:
-        source = leaf._source
-        if isinstance(source, InMemory):
-            return source
-        key = file_key(leaf)
-        opened = self._opened.get(key)
-        if opened is None:
-            opened = self._opened[key] = open_for_header(source, leaf._reading)
-        return opened
+    def _open(self, leaf: Any, files: OpenFiles) -> Opened:
+        key = leaf._file_key()
+        if key not in files:
+            files[key] = open_for_header(leaf._source, leaf._reading)
+        return files[key]
 
-    def _replay(self, recording: Recording) -> list[list[Track]]:
-        views = self._replayed.get(recording)
-        if views is None:
-            plan = Plan([self.track(leaf) for leaf in recording.inputs])
-            recording.transform._extend(plan, Draws(recording.key))
-            views = self._replayed[recording] = [view.settled() for view in plan.branches()]
-        return views
+    def _replay(self, recordings: tuple[Recording, ...]) -> list[Plan]:
+        if recordings not in self._replayed:
+            steps = [recording.step for recording in recordings]
+            if len(set(map(id, steps))) > 1:
+                common([(type(step), step._likeness()) for step in steps])
+            common([len(recording.inputs) for recording in recordings])
+            inputs = map(list, zip(*(recording.inputs for recording in recordings), strict=True))
+            plan = Plan(list(map(self.track, inputs)), [recording.key for recording in recordings])
+            steps[0]._replay(plan, steps)
+            self._replayed[recordings] = plan.branches()
+        return self._replayed[recordings]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaug._errors import Misuse
-from gpuaug.samples.arraylike import say_computed
+from gpuaug.samples.arrays.arraylike import say_computed
 from gpuaug.samples.leaves import Image, PixelLeaf
 from gpuaug.samples.recording import Recorder
 from gpuaug.samples.sources import as_array
@@ -100,8 +100,7 @@ def warp(
     if call.obstacle or matrix is None:
         return call.compute()
     shape = None if output_shape is None else (int(output_shape[0]), int(output_shape[1]))
-    rows = matrix if matrix[2, :2].any() else matrix[:2] / matrix[2, 2]
-    return call.record(steps.Homography(tuple(rows.ravel().tolist()), shape, call.options()))
+    return call.record(steps.Homography(matrix, shape, call.options()))
 
 
 def _flag(value: Any) -> bool | None:

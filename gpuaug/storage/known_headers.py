@@ -31,6 +31,7 @@ def open_for_header(source: Source, reading: Reading) -> Opened:
 
 class _Unread:
     encoded: bytes | None = None
+    is_decoded = False
 
     def __init__(self, source: str, reading: Reading, header: Header) -> None:
         self._source, self._reading = source, reading

@@ -13,6 +13,7 @@ class EncodedImage:
     """A file's bytes, decoded as far as each call of `patch` needs."""
 
     __slots__ = ("_data", "_reading", "channels", "dtype", "encoded", "header", "name")
+    is_decoded = False
 
     def __init__(self, name: str, data: bytes, reading: Reading) -> None:
         self.name = name

@@ -28,6 +28,7 @@ class CachedImage:
     __slots__ = ("__weakref__", "_patch", "account", "channels", "dtype", "header", "name", "size")
 
     encoded: bytes | None = None
+    is_decoded = True
 
     def __init__(self, image: Opened, patch: Patch, account: Account, size: int) -> None:
         self.account = account
@@ -142,6 +143,7 @@ class _Candidate:
     """A file on its first way through a cache. Its pixels are the same, admitted or not."""
 
     encoded: bytes | None = None
+    is_decoded = False
 
     def __init__(self, cache: PixelCache, key: Key, image: EncodedImage, data: bytes) -> None:
         self._cache = cache

@@ -76,6 +76,8 @@ class Opened(Protocol):
     """Of the pixels under this reading. For "labels", only the patch's own dtype counts."""
     encoded: bytes | None
     """The file's bytes if a backend may decode them itself, and None if it must call `patch`."""
+    is_decoded: bool
+    """Whether `patch` costs next to nothing."""
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         """Pixels that cover at least `window`, coarser than stored by at most `reduce`.

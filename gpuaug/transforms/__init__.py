@@ -1,16 +1,8 @@
 """torchvision v2's transforms, recorded per sample and run a batch at a time."""
 
-from gpuaug.transforms.affine import (
-    Geometric,
-    RandomAffine,
-    RandomHorizontalFlip,
-    RandomRotation,
-    RandomVerticalFlip,
-    RandomZoom,
-)
 from gpuaug.transforms.arguments import InterpolationMode
 from gpuaug.transforms.base import Transform
-from gpuaug.transforms.colour import (
+from gpuaug.transforms.colour.adjustments import (
     RGB,
     ColorJitter,
     Grayscale,
@@ -24,25 +16,35 @@ from gpuaug.transforms.colour import (
     RandomPosterize,
     RandomSolarize,
 )
+from gpuaug.transforms.colour.custom import Lambda
+from gpuaug.transforms.colour.noise import JPEG, GaussianBlur, GaussianNoise, RandomErasing
+from gpuaug.transforms.colour.values import (
+    ConvertImageDtype,
+    Normalize,
+    PILToTensor,
+    ToDtype,
+    ToImage,
+    ToPureTensor,
+    ToTensor,
+)
 from gpuaug.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
-from gpuaug.transforms.crops import (
+from gpuaug.transforms.geometry.affine import (
+    Geometric,
+    RandomAffine,
+    RandomHorizontalFlip,
+    RandomRotation,
+    RandomVerticalFlip,
+    RandomZoom,
+)
+from gpuaug.transforms.geometry.crops import (
     CenterCrop,
     RandomCrop,
     RandomIoUCrop,
     RandomResizedCrop,
     SanitizeBoundingBoxes,
 )
-from gpuaug.transforms.custom import Lambda
-from gpuaug.transforms.distortions import ElasticTransform, RandomPerspective
-from gpuaug.transforms.mixing import CutMix, MixUp, Mosaic
-from gpuaug.transforms.noise import JPEG, GaussianBlur, GaussianNoise, RandomErasing
-from gpuaug.transforms.policies import (
-    AutoAugment,
-    AutoAugmentPolicy,
-    RandAugment,
-    TrivialAugmentWide,
-)
-from gpuaug.transforms.sizing import (
+from gpuaug.transforms.geometry.distortions import ElasticTransform, RandomPerspective
+from gpuaug.transforms.geometry.sizing import (
     Letterbox,
     Pad,
     RandomResize,
@@ -51,14 +53,12 @@ from gpuaug.transforms.sizing import (
     Resize,
     ScaleJitter,
 )
-from gpuaug.transforms.values import (
-    ConvertImageDtype,
-    Normalize,
-    PILToTensor,
-    ToDtype,
-    ToImage,
-    ToPureTensor,
-    ToTensor,
+from gpuaug.transforms.mixing.mixers import CutMix, MixUp, Mosaic
+from gpuaug.transforms.policies import (
+    AutoAugment,
+    AutoAugmentPolicy,
+    RandAugment,
+    TrivialAugmentWide,
 )
 
 __all__ = [

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gpuaug._errors import Misuse
-from gpuaug.plan.draws import Draws, next_key
-from gpuaug.samples import nest
+from gpuaug.plan.draws import next_key
 from gpuaug.samples.annotations import Boxes
-from gpuaug.samples.leaves import Group
-from gpuaug.samples.marking import Slot, mark
+from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.recording import History, Recording
 from gpuaug.samples.tracks import Plan
 
@@ -24,7 +23,11 @@ class Transform:
     _on_batches = False
     """Whether it mixes the samples of a finished batch, and so belongs in `batch_transform`."""
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
+    _is_costly = False
+    """Whether it works on pixels while it is planned, so that threads should share a batch's rows."""
+
+    def _extend(self, plan: Plan) -> None:
+        """Draw and record for all of the plan's rows at once."""
         raise NotImplementedError(
             f"{type(self).__name__} records nothing. Derive a transform of your own from "
             "gpuaug.transforms.Geometric, or wrap a function of pixels in Lambda."
@@ -34,38 +37,50 @@ class Transform:
         """How many views each leaf becomes; None if it stays one leaf."""
         return None
 
+    def _replay(self, plan: Plan, steps: Sequence[Transform]) -> None:
+        self._extend(plan)
+
+    def _likeness(self) -> Hashable:
+        """Lets transforms that `__getitem__` builds anew for each sample share a table."""
+        if not type(self).__module__.startswith("gpuaug."):
+            return id(self)
+        return type(self), *map(_frozen, vars(self).values())
+
     def __call__(self, *inputs: Any) -> Any:
-        marked = mark(inputs[0] if len(inputs) == 1 else inputs, recording=True)
-        if not marked.slots:
+        table = Table([inputs[0] if len(inputs) == 1 else inputs], [0], recording=True)
+        if not table.leaves:
             raise Misuse(
                 f"{type(self).__name__} was called on nothing that it can transform. Wrap the "
                 "pixels in gpuaug.Image or gpuaug.Mask first."
             )
-        for group in dict.fromkeys(slot.group for slot in marked.slots):
-            self._record([slot for slot in marked.slots if slot.group == group])
-        return _with_results(marked.nest)
+        results: dict[Column, Any] = {}
+        for group in dict.fromkeys(column.group for column in table.leaves):
+            columns = [column for column in table.leaves if column.group == group]
+            results.update(zip(columns, self._record([c.leaf for c in columns]), strict=True))
+        return table.nest.sample(0, lambda column: results.get(column, column.values[0]))
 
-    def _record(self, slots: list[Slot]) -> None:
-        leaves = tuple(slot.leaf._copy() for slot in slots if slot.leaf is not None)
-        recording, views = Recording(self, next_key(), leaves), self._view_count()
-        if views and any(isinstance(leaf, Boxes) and not leaf._stack for leaf in leaves):
+    def _record(self, leaves: list[Any]) -> list[Any]:
+        inputs = tuple(leaf._copy() for leaf in leaves)
+        recording, views = Recording(self, next_key(), inputs), self._view_count()
+        if views and any(isinstance(leaf, Boxes) and not leaf._stack for leaf in inputs):
             raise Misuse(
                 "Views called in __getitem__ cannot keep labels beside boxes that each view drops "
                 "differently. Pass it as the loader's transform= instead."
             )
-        for position, (slot, leaf) in enumerate(zip(slots, leaves, strict=True)):
-            made = [leaf._with_history(History(recording, position, v)) for v in range(views or 1)]
-            slot.results = [tuple(made) if views else made[0]]
+        made = [
+            tuple(leaf._with_history(History(recording, at, view)) for view in range(views or 1))
+            for at, leaf in enumerate(inputs)
+        ]
+        return made if views else [leaf for (leaf,) in made]
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _with_results(node: Any) -> Any:
-    def result(entry: Slot | Group) -> Any:
-        if isinstance(entry, Group):
-            return Group(_with_results(entry.nest))
-        return entry.rows if entry.leaf is None else entry.results[0]
-
-    return nest.replace(node, (Slot, Group), result)
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Transform):
+        return value._likeness()
+    if isinstance(value, list | tuple):
+        return type(value), *map(_frozen, value)
+    return value if isinstance(value, int | float | str | None) else id(value)

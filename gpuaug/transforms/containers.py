@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import Any
 
-from gpuaug.plan.draws import Draws, next_key
+import numpy as np
+
+from gpuaug.plan.draws import TableDraws, next_key
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
@@ -29,7 +29,8 @@ def as_transform(step: Any) -> Transform:
 def _translated(step: Any) -> Transform:
     if isinstance(step, Transform):
         return step
-    from gpuaug.transforms.translation import translate
+    # The one call from this layer to those above it: a translation is made of transforms.
+    from gpuaug.translation.torchvision import translate
 
     return translate(step)
 
@@ -48,13 +49,12 @@ def _steps(transforms: Iterable[Any], owner: str, views: bool = False) -> list[T
     return steps
 
 
-class BatchPlan:
-    """Stands in for a plan where a container's steps act on a finished batch."""
-
-    views = None
+class BatchPlan(Plan):
+    """A table of one row, which is a finished batch for a container's steps to act on."""
 
     def __init__(self, batch: Any) -> None:
-        self.batch = batch
+        self.rows, self.draws, self.views = np.arange(1), TableDraws([next_key()]), None
+        self.batches = [batch]  # A list, so that the plan's parts share it.
 
 
 class _Container(Transform):
@@ -64,12 +64,20 @@ class _Container(Transform):
     def _on_batches(self) -> bool:  # type: ignore[override]
         return bool(self.transforms) and self.transforms[0]._on_batches
 
+    @property
+    def _is_costly(self) -> bool:  # type: ignore[override]
+        return any(step._is_costly for step in self.transforms)
+
     def __call__(self, *inputs: Any) -> Any:
         if not self._on_batches:
             return super().__call__(*inputs)
-        plan: Any = BatchPlan(inputs[0] if len(inputs) == 1 else inputs)
-        self._extend(plan, Draws(next_key()))
-        return plan.batch
+        self._extend(plan := BatchPlan(inputs[0] if len(inputs) == 1 else inputs))
+        return plan.batches[0]
+
+    def _extend_chosen(self, plan: Plan, choices: np.ndarray) -> None:
+        for number, step in enumerate(self.transforms):
+            if chosen := plan.where(choices == number):
+                step._extend(chosen)
 
 
 class Compose(_Container):
@@ -78,13 +86,10 @@ class Compose(_Container):
     def __init__(self, transforms: Iterable[Any]) -> None:
         self.transforms = _steps(transforms, "Compose", views=True)
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
+    def _extend(self, plan: Plan) -> None:
         for step in self.transforms:
-            if plan.views is None:
-                step._extend(plan, draws)
-            else:
-                for view in plan.views:
-                    step._extend(view, draws)
+            for branch in plan.branches():
+                step._extend(branch)
 
     def _view_count(self) -> int | None:
         return next(filter(None, (step._view_count() for step in self.transforms)), None)
@@ -97,10 +102,10 @@ class RandomApply(_Container):
         self.transforms = _steps(transforms, "RandomApply")
         self.p = arguments.probability("p", p)
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        if draws.random() < self.p:
+    def _extend(self, plan: Plan) -> None:
+        if chosen := plan.sometimes(self.p):
             for step in self.transforms:
-                step._extend(plan, draws)
+                step._extend(chosen)
 
 
 class RandomChoice(_Container):
@@ -114,11 +119,10 @@ class RandomChoice(_Container):
                 f"RandomChoice needs a weight of 0 or more for each of its {len(self.transforms)} "
                 f"transforms, and one above 0, not {p!r}."
             )
-        self._totals = list(accumulate(self.p))
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        chosen = bisect_right(self._totals, draws.random() * self._totals[-1])
-        self.transforms[chosen]._extend(plan, draws)
+    def _extend(self, plan: Plan) -> None:
+        totals = np.cumsum(self.p)
+        self._extend_chosen(plan, totals.searchsorted(plan.random() * totals[-1], "right"))
 
 
 class RandomOrder(_Container):
@@ -127,12 +131,12 @@ class RandomOrder(_Container):
     def __init__(self, transforms: Iterable[Any]) -> None:
         self.transforms = _steps(transforms, "RandomOrder")
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        for step in sorted(self.transforms, key=lambda _: draws.random()):
-            step._extend(plan, draws)
+    def _extend(self, plan: Plan) -> None:
+        for choices in np.argsort([plan.random() for _ in self.transforms], 0, kind="stable"):
+            self._extend_chosen(plan, choices)
 
 
-class Views(Transform):
+class Views(_Container):
     """Make each leaf a tuple of views, one for each of `transforms`, from a single decode."""
 
     def __init__(self, *transforms: Any) -> None:
@@ -140,10 +144,13 @@ class Views(Transform):
             raise ValueError("Views needs at least one transform.")
         self.transforms = _steps(transforms, "Views")
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        plan.views = [Plan(plan.settled()) for _ in self.transforms]
-        for step, view in zip(self.transforms, plan.views, strict=True):
-            step._extend(view, Draws(b"%d" % draws.seed()))
+    def _extend(self, plan: Plan) -> None:
+        views = []
+        for step in self.transforms:
+            step._extend(view := Plan(plan.tracks, [b"%d" % s for s in plan.seeds().tolist()]))
+            view.draws = plan.draws  # For the steps that follow the views.
+            views.append(view)
+        plan.views = views
 
     def _view_count(self) -> int | None:
         return len(self.transforms)

@@ -7,30 +7,31 @@ import math
 from numbers import Integral
 from typing import ClassVar
 
-from gpuaug.plan import pixel_ops
-from gpuaug.plan.draws import Draws
-from gpuaug.plan.geometry import Matrix, Size
+import numpy as np
+from numpy import ndarray
+
+from gpuaug.plan.geometry import pairs
 from gpuaug.plan.ops import PixelOp
-from gpuaug.plan.pixel_ops import Adjustment
+from gpuaug.plan.steps.channels import BRIGHTNESS, CONTRAST, SATURATION, Jitter
+from gpuaug.plan.steps.filters import Sharpen
+from gpuaug.plan.steps.tones import Autocontrast, Equalize, Invert, Posterize, Solarize
 from gpuaug.samples.tracks import Plan
-from gpuaug.transforms import arguments, warps
+from gpuaug.transforms import arguments
 from gpuaug.transforms.arguments import BILINEAR, FillArgument, InterpolationMode
 from gpuaug.transforms.base import Transform
+from gpuaug.transforms.geometry import warps
 from gpuaug.transforms.learned_policies import LEARNED_POLICIES
 
-_GEOMETRY = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
-_BLENDS: dict[str, Adjustment] = {
-    "Brightness": "brightness",
-    "Color": "saturation",
-    "Contrast": "contrast",
-}
-_SIGNED = (*_GEOMETRY, *_BLENDS, "Sharpness")
-_CHOICES = ("Identity", *_SIGNED, "Posterize", "Solarize", "AutoContrast", "Equalize")
-_PLAIN = {
-    "AutoContrast": pixel_ops.Autocontrast(),
-    "Equalize": pixel_ops.Equalize(),
-    "Invert": pixel_ops.Invert(),
-}
+# `RandAugment` and `TrivialAugmentWide` choose from all but the last.
+STEPS = (
+    "Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Brightness", "Color",
+    "Contrast", "Sharpness", "Posterize", "Solarize", "AutoContrast", "Equalize", "Invert",
+)  # fmt: skip
+_SHEAR_Y, _ROTATE, _FIRST_BLEND, _SHARPNESS, _POSTERIZE, _SOLARIZE = map(
+    STEPS.index, ("ShearY", "Rotate", "Brightness", "Sharpness", "Posterize", "Solarize")
+)
+_BLENDS = np.array([BRIGHTNESS, SATURATION, CONTRAST])
+_PLAIN = {"AutoContrast": Autocontrast(), "Equalize": Equalize(), "Invert": Invert()}
 
 
 class AutoAugmentPolicy(enum.Enum):
@@ -51,38 +52,42 @@ class _Policy(Transform):
     def __init__(self, interpolation: InterpolationMode | int, fill: FillArgument) -> None:
         self._sampling, self._fill = arguments.sampling(interpolation), arguments.fill(fill)
 
-    def _shift(self, side: int) -> float:
-        return 150 / 331 * side
+    def _shifts(self, sizes: ndarray) -> ndarray:
+        return 150 / 331 * sizes[:, ::-1]
 
-    def _step(self, plan: Plan, draws: Draws, name: str, strength: float) -> None:
-        """Record one step, at a `strength` from 0 to 1 and in a random direction."""
-        if name in _SIGNED and draws.random() < 0.5:
-            strength = -strength
-        if name in _GEOMETRY:
-            backward = self._backward(name, strength, plan.size)
-            warps.warp(plan, backward, plan.size, self._sampling, self._fill, "constant")
-        elif name != "Identity":
-            plan.ops.append(self._pixel_op(name, strength))
+    def _step(self, plan: Plan, steps: ndarray, strengths: ndarray) -> None:
+        """Record one of `STEPS` for each row, at a strength from 0 to 1, in a random direction."""
+        is_signed = (steps > 0) & (steps <= _SHARPNESS)
+        strengths[is_signed] *= np.where(plan.where(is_signed).random() < 0.5, -1, 1)
+        if moving := plan.where(moves := (steps > 0) & (steps <= _ROTATE)):
+            backward = self._backward(steps[moves], strengths[moves], moving.sizes)
+            warps.warp(moving, backward, moving.sizes, self._sampling, self._fill, "constant")
+        # The three blends are one operation.
+        kinds = np.where((steps >= _FIRST_BLEND) & (steps < _SHARPNESS), _FIRST_BLEND, steps)
+        for kind in sorted(set(kinds[steps >= _FIRST_BLEND].tolist())):
+            takes = kinds == kind
+            plan.where(takes).add(self._pixel_op(kind, steps[takes], strengths[takes]))
 
-    def _backward(self, name: str, strength: float, size: Size) -> Matrix:
-        if name == "Rotate":
-            return warps.affine_backward(size, angle=-strength * self._degrees)
-        along_x = name.endswith("X")
-        if name.startswith("Shear"):
-            angle = math.degrees(math.atan(strength * self._shear))
-            shear = (angle, 0) if along_x else (0, angle)
-            return warps.affine_backward(size, shear=shear, center=(0, 0))
-        shift = int(strength * self._shift(size[1] if along_x else size[0]))
-        return warps.affine_backward(size, translate=(shift, 0) if along_x else (0, shift))
+    def _backward(self, steps: ndarray, strengths: ndarray, sizes: ndarray) -> ndarray:
+        shear_x, shear_y, across, down, turn = strengths * (steps == np.arange(1, 6)[:, None])
+        along_x, along_y = np.degrees(np.arctan(np.multiply((shear_x, shear_y), self._shear)))
+        return warps.affine_backward(
+            sizes,
+            angle=-turn * self._degrees,
+            translate=np.trunc(pairs(across, down) * self._shifts(sizes)),
+            shear=(along_x, along_y),
+            center=sizes[:, ::-1] / 2 * (steps > _SHEAR_Y)[:, None],
+        )
 
-    def _pixel_op(self, name: str, strength: float) -> PixelOp:
-        if name in _BLENDS:
-            return pixel_ops.Jitter(((_BLENDS[name], 1 + strength * self._blend),))
-        if name == "Sharpness":
-            return pixel_ops.Sharpen(1 + strength * self._blend)
-        if name == "Posterize":
-            return pixel_ops.Posterize(round(8 - strength * self._bits_lost))
-        return pixel_ops.Solarize(1 - strength, True) if name == "Solarize" else _PLAIN[name]
+    def _pixel_op(self, kind: int, steps: ndarray, strengths: ndarray) -> PixelOp:
+        factors = 1 + strengths * self._blend
+        if kind == _FIRST_BLEND:
+            return Jitter(_BLENDS[steps - _FIRST_BLEND, None], factors[:, None])
+        if kind == _SHARPNESS:
+            return Sharpen(factors)
+        if kind == _POSTERIZE:
+            return Posterize(np.rint(8 - strengths * self._bits_lost).astype(int))
+        return Solarize(1 - strengths, True) if kind == _SOLARIZE else _PLAIN[STEPS[kind]]
 
 
 def _whole(name: str, value: int, least: int, most: float = math.inf) -> int:
@@ -108,10 +113,10 @@ class RandAugment(_Policy):
         self.num_magnitude_bins = _whole("num_magnitude_bins", num_magnitude_bins, 2)
         self.magnitude = _whole("magnitude", magnitude, 0, num_magnitude_bins - 1)
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
+    def _extend(self, plan: Plan) -> None:
         strength = self.magnitude / (self.num_magnitude_bins - 1)
         for _ in range(self.num_ops):
-            self._step(plan, draws, _CHOICES[draws.below(len(_CHOICES))], strength)
+            self._step(plan, plan.below(len(STEPS) - 1), np.full(len(plan), strength))
 
 
 class TrivialAugmentWide(_Policy):
@@ -128,12 +133,12 @@ class TrivialAugmentWide(_Policy):
         super().__init__(interpolation, fill)
         self.num_magnitude_bins = _whole("num_magnitude_bins", num_magnitude_bins, 2)
 
-    def _shift(self, side: int) -> float:
-        return 32.0
+    def _shifts(self, sizes: ndarray) -> ndarray:
+        return np.full(sizes.shape, 32.0)
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        name, bins = _CHOICES[draws.below(len(_CHOICES))], self.num_magnitude_bins
-        self._step(plan, draws, name, draws.below(bins) / (bins - 1))
+    def _extend(self, plan: Plan) -> None:
+        steps, bins = plan.below(len(STEPS) - 1), self.num_magnitude_bins
+        self._step(plan, steps, plan.below(bins) / (bins - 1))
 
 
 class AutoAugment(_Policy):
@@ -148,8 +153,11 @@ class AutoAugment(_Policy):
         super().__init__(interpolation, fill)
         self.policy = AutoAugmentPolicy(getattr(policy, "value", policy))
 
-    def _extend(self, plan: Plan, draws: Draws) -> None:
-        pairs = LEARNED_POLICIES[self.policy.value]
-        for name, chance, level in pairs[draws.below(len(pairs))]:
-            if draws.random() < chance:
-                self._step(plan, draws, name, level / 9)
+    def _extend(self, plan: Plan) -> None:
+        learned = LEARNED_POLICIES[self.policy.value]
+        drawn = [learned[number] for number in plan.below(len(learned))]
+        for stage in zip(*drawn, strict=True):
+            names, chances, levels = map(np.array, zip(*stage, strict=True))
+            takes = plan.random() < chances
+            steps = np.array([STEPS.index(name) for name in names])
+            self._step(plan.where(takes), steps[takes], levels[takes] / 9)

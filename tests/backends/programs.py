@@ -6,10 +6,10 @@ import math
 import numpy as np
 import PIL.Image
 import torch
+from gpuaug.plan.colour import Colour
 
 from gpuaug.backends.cpu import render_alone
 from gpuaug.plan import geometry
-from gpuaug.plan.colour import Colour
 from gpuaug.plan.fuse import fuse_image, fuse_map
 from gpuaug.plan.ops import Displace, Fill, Quantize, Warp, crop, orientation
 from gpuaug.samples.jobs import Job

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from gpuaug.plan.colour import Colour
 from torch.testing import assert_close
 
-from gpuaug.plan.colour import Colour
 from gpuaug.plan.fuse import fuse_map
 from gpuaug.plan.ops import Fill, Warp, crop, orientation
-from gpuaug.plan.program import NEAREST_BIAS
+from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.samples.jobs import Job
 from gpuaug.storage.types import Patch
 from tests.backends import programs

@@ -8,8 +8,8 @@ import torch
 from gpuaug import GpuaugWarning
 from gpuaug._errors import BackendUnavailable
 from gpuaug.backends import choice
-from gpuaug.backends.checks.verdicts import Verdict
 from gpuaug.backends.choice import open_backend, resolve_device
+from gpuaug.backends.selfcheck.verdicts import Verdict
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
 PLANAR = torch.contiguous_format

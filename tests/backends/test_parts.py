@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from gpuaug.plan.pixel_ops import Call
 
 from gpuaug._errors import BadSample
 from gpuaug.plan.ops import crop
-from gpuaug.plan.pixel_ops import Call
 from tests.backends.programs import encoded, image_job, mask_job, output, resize, run
 
 SIZE = (64, 96)

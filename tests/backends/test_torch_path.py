@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from gpuaug.backends.kornia import KorniaBackend, rounds
 from gpuaug.plan.ops import Displace, PixelOp
-from gpuaug.plan.program import Resample, Step
+from gpuaug.plan.passes import Resample, Step
 from tests.backends.pixels.examples import GROUPS, REPLACED_BY_BIND
 from tests.backends.programs import image_job, random_jobs, run
 

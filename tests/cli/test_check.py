@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from gpuaug.backends.checks import memory
-from gpuaug.backends.checks.verdicts import Verdict, absence
+from gpuaug.backends.selfcheck import memory
+from gpuaug.backends.selfcheck.verdicts import Verdict, absence
 from gpuaug.cli import main
 
 

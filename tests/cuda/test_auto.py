@@ -10,9 +10,9 @@ import torch
 import gpuaug
 from gpuaug import transforms as T
 from gpuaug.backends import choice, routes
-from gpuaug.backends.checks import memory, probe, timing, trial
-from gpuaug.backends.checks.verdicts import TIMING, Verdict, absence
 from gpuaug.backends.routes import Timing
+from gpuaug.backends.selfcheck import memory, probe, timing, trial
+from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, absence
 from gpuaug.cli import main
 from tests.backends.programs import encoded
 from tests.loading import waves

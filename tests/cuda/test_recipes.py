@@ -13,7 +13,7 @@ import torch
 import gpuaug
 from gpuaug import transforms as T
 from gpuaug.backends import routes
-from gpuaug.backends.checks.verdicts import absence
+from gpuaug.backends.selfcheck.verdicts import absence
 from tests.loading import blocks, waves
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")]

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import torch
 
-from gpuaug._errors import BadSample
+from gpuaug.backends.base import stages_of
 from gpuaug.backends.cpu.buffers import BufferPool
-from gpuaug.backends.cpu.layout import Pixels
 from gpuaug.backends.cpu.render import render
+from gpuaug.backends.outputs import Outputs
 from gpuaug.device.streams import DeviceStream, takes_any_thread
 from gpuaug.device.uploads import staging, to_device
-from gpuaug.plan.program import Resample
-from gpuaug.samples.jobs import Job
+from gpuaug.samples.jobs import Job, Results
 
 
 class CpuBackend:
@@ -27,16 +25,12 @@ class CpuBackend:
         self.notes: list[str] = []
         self.pool, self.stream = BufferPool(), DeviceStream(device)
 
-    def begin(self, rows: int) -> _Work:
-        return _Work(self, rows)
+    def begin(self) -> _Work:
+        return _Work(self)
 
     def route(self, job: Job) -> list[tuple[str, str]]:
-        route = [("decode", "the host")]
-        for step in job.program.steps:
-            if isinstance(step, Resample):
-                route.append(("resample", "a compiled kernel on the CPU"))
-            else:
-                route.append((type(step).__name__, "the CPU"))
+        runners = {"resample": "a compiled kernel on the CPU"}
+        route = [("decode", "the host"), *((s, runners.get(s, "the CPU")) for s in stages_of(job))]
         if self.device.type != "cpu":
             route.append(("upload", f"one copy of the batch to {self.device}"))
         return route
@@ -52,79 +46,43 @@ class CpuBackend:
         self.stream.close()
 
 
-class _Column:
-    """A batch tensor, and what the kernels need to know of it."""
-
-    def __init__(self, job: Job, rows: int, backend: CpuBackend) -> None:
-        self.form = (job.program.channels, job.program.size, job.dtype)
-        channels, (height, width), dtype = self.form
-        if backend.memory_format == torch.channels_last and not job.program.labels:
-            batch = backend.empty((rows, height, width, channels), dtype).permute(0, 3, 1, 2)
-        else:
-            batch = backend.empty((rows, channels, height, width), dtype)
-        self.batch, self._address = batch, batch.data_ptr()
-        self._sample, plane, row, pixel = (stride * dtype.itemsize for stride in batch.stride())
-        self._layout = (height, width, channels, row, pixel, plane)
-
-    def place(self, job: Job, row: int) -> Pixels:
-        job.batch, job.row = self.batch, row
-        return Pixels(self._address + row * self._sample, *self._layout)
-
-
 class _Work:
-    def __init__(self, backend: CpuBackend, rows: int) -> None:
-        self._backend, self._rows = backend, rows
-        self._columns: dict[Hashable, _Column] = {}
-        self._jobs: list[Job] = []
-        self._uploaded: list[torch.Tensor] = []
-        self._lock = threading.Lock()
+    def __init__(self, backend: CpuBackend) -> None:
+        self._backend, self._outputs = backend, Outputs(backend.empty, backend.memory_format)
+        self._on_host: dict[Hashable, Results] = {}
+        self._uploaded: dict[int, torch.Tensor] = {}
 
-    def add(self, row: int, jobs: Sequence[Job]) -> float:
-        if not 0 <= row < self._rows:
-            raise IndexError(f"row {row} is outside a batch of {self._rows}")
-        decoding = 0.0
-        for job in jobs:
-            decoding += render(job, self._place(job, row))
-        self._jobs += jobs
-        return decoding
-
-    def _place(self, job: Job, row: int) -> Pixels:
-        column = self._columns.get(job.column)
-        if column is None and job.column is not None:
-            with self._lock:
-                if job.column not in self._columns:
-                    self._columns[job.column] = _Column(job, self._rows, self._backend)
-            column = self._columns[job.column]
-        if column is None or column.form != (job.program.channels, job.program.size, job.dtype):
-            return _Column(job, 1, self._backend).place(job, 0)
-        return column.place(job, row)
+    def add(self, job: Job) -> None:
+        if job := job.load():
+            if self._backend.device.type != "cpu":
+                self._on_host[job.column] = job.results
+            render(self._outputs.place(job))
 
     def finish(self) -> None:
         if takes_any_thread(self._backend.device):
             self._upload()
 
-    def hand_over(self) -> dict[int, BadSample]:
+    def hand_over(self) -> None:
         self._upload()
-        self._backend.stream.hand_over(self._uploaded)
-        return {}
+        self._backend.stream.hand_over(self._uploaded.values())
 
     def _upload(self) -> None:
-        device, jobs, self._jobs = self._backend.device, self._jobs, []
-        if device.type == "cpu" or not jobs:
+        if not self._on_host:
             return
-        batches = {id(job.batch): job.batch for job in jobs}
         with self._backend.stream.working():
-            uploaded = {key: to_device(batch, device) for key, batch in batches.items()}
-        for job in jobs:
-            job.batch = uploaded[id(job.batch)]
-        self._columns = {}
-        self._uploaded += uploaded.values()
+            device = self._backend.device
+            self._uploaded = {
+                id(batch): to_device(batch, device) for batch in self._outputs.tensors
+            }
+        while self._on_host:
+            column, results = self._on_host.popitem()
+            holders = results.column(column)
+            holders[:] = [self._uploaded.get(id(holder), holder) for holder in holders]
+        del self._outputs
 
 
 _ALONE = CpuBackend(torch.device("cpu"), torch.contiguous_format)
 
 
-def render_alone(job: Job) -> torch.Tensor:
-    """One job's (C, H, W) output."""
-    render(job, _Column(job, 1, _ALONE).place(job, 0))
-    return job.batch[0]
+def render_alone(job: Job) -> None:
+    _ALONE.begin().add(job)

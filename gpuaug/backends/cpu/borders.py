@@ -8,8 +8,9 @@ import numpy as np
 
 from gpuaug._jit import helper
 from gpuaug.backends.cpu.intrinsics import pointer
-from gpuaug.backends.cpu.layout import BOUNDS, FILL, NEAREST, SAMPLING, Packed
-from gpuaug.plan.program import FAR, HORIZON, NEAREST_BIAS
+from gpuaug.backends.cpu.layout import Packed, border_at
+from gpuaug.plan.geometry import FAR, HORIZON
+from gpuaug.plan.passes import BORDER_COUNT, BOUNDS, FILL, NEAREST, NEAREST_BIAS, SAMPLING
 
 _F32 = np.float32(0)
 
@@ -56,13 +57,11 @@ def span(packed: Packed, at: int, y: int, width: int, inset: float) -> tuple[int
 
 
 @helper
-def shown_span(
-    packed: Packed, at: int, count: int, channels: int, y: int, width: int
-) -> tuple[int, int]:
-    """The pixels of row y that none of the `count` borders from `at` covers wholly."""
+def shown_span(packed: Packed, y: int, width: int) -> tuple[int, int]:
+    """The pixels of row y that no border covers wholly."""
     start, stop = 0, width
-    for border in range(count):
-        first, last = span(packed, at + border * (FILL + channels), y, width, -0.5)
+    for border in range(int(packed[BORDER_COUNT])):
+        first, last = span(packed, border_at(packed, border), y, width, -0.5)
         start, stop = max(start, first), min(stop, last)
     return start, max(start, stop)
 
@@ -88,7 +87,7 @@ def paint(
             u, v = mapped(packed, at, x, y)
             share = min(max(min(u - left, right - u) + 0.5, 0.0), 1.0)
             share *= min(max(min(v - top, bottom - v) + 0.5, 0.0), 1.0)
-            if packed[SAMPLING] == NEAREST:
+            if packed[SAMPLING] <= NEAREST:
                 inside = left <= u + NEAREST_BIAS < right and top <= v + NEAREST_BIAS < bottom
                 share = 1.0 if inside else 0.0
             for channel in range(channels if share < 1 else 0):

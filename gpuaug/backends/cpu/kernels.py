@@ -1,7 +1,4 @@
-"""Runs one `Resample` from end to end outside the GIL, writing straight into the batch.
-
-Numba notices a change to this file alone: after editing one that it imports, touch this one.
-"""
+"""Runs a table of passes outside the GIL, each from end to end and straight into the batch."""
 
 from __future__ import annotations
 
@@ -10,42 +7,68 @@ from typing import Any
 import numpy as np
 
 from gpuaug._jit import helper, kernel
-from gpuaug.backends.cpu import layout, samplers
-from gpuaug.backends.cpu.borders import paint, shown_span
+from gpuaug.backends.cpu import samplers
+from gpuaug.backends.cpu.borders import is_affine, paint, shown_span
 from gpuaug.backends.cpu.intrinsics import pointer, saturated, size_of
-from gpuaug.backends.cpu.layout import (
+from gpuaug.backends.cpu.layout import Packed, Pixels, border_at, cut, flipped, pixels_at
+from gpuaug.backends.cpu.resize import resize
+from gpuaug.backends.cpu.rgb import ENTRY_BYTES, LANES
+from gpuaug.plan.passes import (
+    BICUBIC,
     BORDER_COUNT,
-    FILL,
+    CAPACITY,
+    COPY,
+    EDGE,
+    EDGE_MODE,
     FILTER,
+    MATRIX,
     MIDDLE,
     MIXED,
     SAMPLING,
     SOURCE,
+    STEP,
     TAIL,
     TARGET,
-    Packed,
-    Pixels,
-    flipped,
-    pixels_at,
 )
-from gpuaug.backends.cpu.resize import resize
-from gpuaug.backends.cpu.rgb import ENTRY_BYTES, LANES
 
 _U8, _F32 = np.uint8(0), np.float32(0)
 
 
 @kernel
-def resample_rgb(description: np.ndarray, to_uint8: bool) -> None:
-    """The usual case: uint8 RGB, copied or warped as `samplers.warp_rgb` can."""
-    packed = pointer(description.ctypes.data, 0.0)
-    _resample(packed, _middle(packed, 1), _scratch(packed), to_uint8, _U8, None)
+def resample_rgb(table: np.ndarray, to_uint8: bool) -> np.ndarray:
+    """The usual case: uint8 RGB, copied or warped as `samplers.warp_rgb` can. Gives the rest."""
+    is_left = np.empty(len(table), np.bool_)
+    for row in range(len(table)):
+        packed = pointer(table[row].ctypes.data, 0.0)
+        is_left[row] = not _is_usual(packed)
+        if not is_left[row]:
+            _resample(packed, _middle(packed, 1), _scratch(packed), to_uint8, _U8, None)
+    return is_left
 
 
 @kernel
-def resample_any(description: np.ndarray, to_uint8: bool, like: Any) -> None:
+def resample_any(table: np.ndarray, to_uint8: bool, like: Any) -> None:
     """For pixels of the type of `like`: uint8 or float32."""
-    packed = pointer(description.ctypes.data, 0.0)
-    _resample(packed, _middle(packed, size_of(like)), _scratch(packed), to_uint8, like, True)
+    for row in range(len(table)):
+        packed = pointer(table[row].ctypes.data, 0.0)
+        _resample(packed, _middle(packed, size_of(like)), _scratch(packed), to_uint8, like, True)
+
+
+@helper
+def _is_usual(packed: Packed) -> bool:
+    source, height, width = pixels_at(packed, SOURCE), packed[MIDDLE], packed[MIDDLE + 1]
+    if source.pixel_stride != 3 or source.channel_stride != 1:
+        return False
+    return packed[SAMPLING] == COPY or (
+        is_affine(packed, MATRIX)
+        and packed[SAMPLING] != BICUBIC
+        and packed[EDGE_MODE] == EDGE
+        and height > 1 < width
+        and packed[TARGET + 2] >= LANES
+        # It counts bytes in 32 bits, and walks the image forwards.
+        and height * max(3 * width, abs(source.row_stride)) < 2**31
+        and (packed[FILTER] != 0 or min(packed[STEP], packed[STEP + 1], source.row_stride) > 0)
+    )
 
 
 @helper
@@ -72,16 +95,16 @@ def _resample(
     general: Any,
 ) -> None:
     """Numba compiles only the branch that the type of `general`, None or not, leaves open."""
-    source, target = pixels_at(packed, SOURCE), pixels_at(packed, TARGET)
+    source, target = cut(packed), pixels_at(packed, TARGET)
     source = resize(source, packed, middle, like) if packed[FILTER] else flipped(source, packed)
     inputs, outputs, width = source.channels, target.channels, target.width
     mixed, border_count = packed[MIXED] != 0, int(packed[BORDER_COUNT])
-    borders = TAIL + 2 * outputs + (outputs * inputs if mixed else 0)
+    offsets = TAIL + int(packed[CAPACITY])
     gains = np.int64(scratch.ctypes.data)
     unmixed = gains + 8 * inputs
     for channel in range(inputs):
         pointer(gains, _F32)[channel] = 1.0 if mixed else packed[TAIL + channel]
-        pointer(gains, _F32)[inputs + channel] = 0.0 if mixed else packed[TAIL + outputs + channel]
+        pointer(gains, _F32)[inputs + channel] = 0.0 if mixed else packed[offsets + channel]
     table = unmixed + 4 * (inputs + outputs) * width
     in_place = target.pixel_stride == 4 and not to_uint8
     for y in range(target.height):
@@ -90,22 +113,22 @@ def _resample(
             (out, target.channel_stride) if in_place else (unmixed + 4 * inputs * width, 4 * width)
         )
         sampled, sampled_stride = (unmixed, 4 * width) if mixed else (row, stride)
-        start, stop = shown_span(packed, borders, border_count, outputs, y, width)
+        start, stop = shown_span(packed, y, width)
         if general is None:
-            if packed[SAMPLING] == layout.COPY:
+            if packed[SAMPLING] == COPY:
                 samplers.copy_rgb(source, y, sampled, sampled_stride, gains)
             else:
                 samplers.warp_rgb(
                     source, packed, start, stop, y, sampled, sampled_stride, gains, table
                 )
-        elif packed[SAMPLING] == layout.COPY:
+        elif packed[SAMPLING] == COPY:
             samplers.copy_any(source, y, sampled, sampled_stride, gains, like)
         else:
             samplers.warp_any(source, packed, start, stop, y, sampled, sampled_stride, gains, like)
         if mixed:
             _mix(packed, inputs, outputs, width, unmixed, row, stride)
         for border in range(border_count):
-            paint(packed, borders + border * (FILL + outputs), outputs, y, width, row, stride)
+            paint(packed, border_at(packed, border), outputs, y, width, row, stride)
         if to_uint8:
             _store(row, target, out, _U8)
         elif not in_place:
@@ -116,11 +139,12 @@ def _resample(
 def _mix(
     packed: Packed, inputs: int, outputs: int, width: int, unmixed: int, row: int, stride: int
 ) -> None:
+    room = int(packed[CAPACITY])
     for channel in range(outputs):
         plane = pointer(row + channel * stride, _F32)
-        offset = np.float32(packed[TAIL + outputs + channel])
+        offset = np.float32(packed[TAIL + room + channel])
         for other in range(inputs):
-            share = packed[TAIL + 2 * outputs + channel * inputs + other] * packed[TAIL + channel]
+            share = packed[TAIL + (2 + channel) * room + other] * packed[TAIL + channel]
             weight, values = np.float32(share), pointer(unmixed + 4 * other * width, _F32)
             for x in range(width):
                 plane[x] = values[x] * weight + (plane[x] if other else offset)

@@ -8,38 +8,39 @@ from typing import Any
 import numpy as np
 
 from gpuaug._jit import helper, kernel
-from gpuaug.backends.cpu import layout
 from gpuaug.backends.cpu.borders import is_affine, mapped, shown_span, span
 from gpuaug.backends.cpu.intrinsics import pointer
-from gpuaug.backends.cpu.layout import (
+from gpuaug.backends.cpu.layout import Packed, Pixels, border_at, cut, flipped, pixels_at
+from gpuaug.backends.cpu.samplers import folded
+from gpuaug.plan.geometry import FAR
+from gpuaug.plan.passes import (
     BORDER_COUNT,
     BOUNDS,
+    EDGE,
     EDGE_MODE,
     FILL,
     MATRIX,
-    SOURCE,
-    TAIL,
+    NEAREST_BIAS,
     TARGET,
-    Packed,
-    Pixels,
-    flipped,
-    pixels_at,
 )
-from gpuaug.backends.cpu.samplers import folded
-from gpuaug.plan.program import FAR, NEAREST_BIAS
 
 _ONE = 2.0**32
 
 
 @kernel
-def resample_labels(description: np.ndarray, like: Any, out_like: Any) -> None:
+def resample_labels(table: np.ndarray, like: Any, out_like: Any) -> None:
     """Nearest sampling from labels of the type of `like` into planes of that of `out_like`."""
-    packed = pointer(description.ctypes.data, 0.0)
-    source, target = flipped(pixels_at(packed, SOURCE), packed), pixels_at(packed, TARGET)
+    for row in range(len(table)):
+        _resample(pointer(table[row].ctypes.data, 0.0), like, out_like)
+
+
+@helper
+def _resample(packed: Packed, like: Any, out_like: Any) -> None:
+    source, target = flipped(cut(packed), packed), pixels_at(packed, TARGET)
     width, border_count = target.width, int(packed[BORDER_COUNT])
-    stepping = is_affine(packed, MATRIX) and packed[EDGE_MODE] == layout.EDGE
+    stepping = is_affine(packed, MATRIX) and packed[EDGE_MODE] == EDGE
     for y in range(target.height):
-        start, stop = shown_span(packed, TAIL, border_count, target.channels, y, width)
+        start, stop = shown_span(packed, y, width)
         for channel in range(target.channels):
             plane = source.address + channel * source.channel_stride
             out = target.address + channel * target.channel_stride + y * target.row_stride
@@ -49,9 +50,7 @@ def resample_labels(description: np.ndarray, like: Any, out_like: Any) -> None:
             ):
                 _gather_labels(source, plane, packed, start, stop, y, out, like, out_like)
             for border in range(border_count):
-                _fill_labels(
-                    packed, TAIL + border * (FILL + target.channels), y, width, out, out_like
-                )
+                _fill_labels(packed, border_at(packed, border), y, width, out, out_like)
 
 
 @helper

@@ -1,123 +1,100 @@
-"""Runs one job's program on the calling thread."""
+"""Runs a job's programs on the calling thread."""
 
 from __future__ import annotations
 
-import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy import ndarray
 
+from gpuaug._errors import BadSample
 from gpuaug.backends.cpu.kernels import resample_any, resample_rgb
 from gpuaug.backends.cpu.labels import resample_labels
-from gpuaug.backends.cpu.layout import Pixels, pack
-from gpuaug.backends.cpu.rgb import LANES
-from gpuaug.backends.pixels import run_pixel_op
-from gpuaug.backends.sampling import displace
-from gpuaug.plan.ops import Displace
-from gpuaug.plan.program import Resample, Step
+from gpuaug.backends.outputs import aim, holders_of, write
+from gpuaug.plan.passes import FILTER, SOURCE, TARGET, THEN, THEN_ROW, WINDOW
+from gpuaug.plan.rows import groups, picked, take
 from gpuaug.samples.jobs import Job
 
 _UINT8, _FLOAT32, _INT64 = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.int64)
 _LIKE = {dtype: dtype.type(0) for dtype in (_UINT8, _FLOAT32, _INT64)}
-_WRITABLE_IMAGES: dict[torch.dtype, np.dtype] = {torch.float32: _FLOAT32, torch.uint8: _UINT8}
-_WRITABLE_LABELS: dict[torch.dtype, np.dtype] = {
-    torch.int64: _INT64,
-    torch.uint8: _UINT8,
-    torch.float32: _FLOAT32,
-}
+_WRITABLE = {torch.float32: _FLOAT32, torch.uint8: _UINT8, torch.int64: _INT64}
 
 
-def render(job: Job, target: Pixels) -> float:
-    """Write the job's output to `target`, its row of `job.batch`. Returns the seconds decoding."""
-    began = time.perf_counter()
-    pixels, step = job.load()
-    decoding = time.perf_counter() - began
-    program = job.program
-    if not program.channels:
-        return decoding
-    if not isinstance(pixels, np.ndarray):
-        pixels = pixels.cpu().numpy()
-    if len(program.steps) > 1:
-        pixels, step = _all_but_last(pixels, (step, *program.steps[1:]))
-    dtype = (_WRITABLE_LABELS if program.labels else _WRITABLE_IMAGES).get(job.dtype)
+def render(job: Job) -> None:
+    """Write a loaded job's outputs to their places. Rows of one pass take one call together."""
+    programs, dtype = job.programs, _WRITABLE.get(job.dtype)
+    last = programs.passes[np.arange(len(job)), programs.counts - 1]
+    aim(last, holders_of(job, job.rows), job.rows)
+    is_direct = (programs.counts == 1) & (dtype is not None)
+    if dtype is not None and len(direct := is_direct.nonzero()[0]):
+        _resample(last.values[direct], picked(job.sources, direct), dtype, programs.labels)
+    # The others go one by one, so that a picture stays in the cache from each step to the next.
+    for position in (~is_direct).nonzero()[0].tolist():
+        try:
+            _render_row(job, position, last.values[position : position + 1], dtype)
+        except BadSample as problem:
+            job.results.failures.setdefault(int(job.rows[position]), problem)
+
+
+def _render_row(job: Job, position: int, last: ndarray, dtype: np.dtype | None) -> None:
+    programs, pixels = job.programs, job.sources[position]
+    for values in programs.passes.values[position, : programs.counts[position] - 1, None]:
+        planes = _into_new_planes(values, pixels, programs.labels)
+        then, row = map(int, values[0, THEN : THEN_ROW + 1].tolist())
+        if then >= 0:
+            step = programs.steps[then]
+            if (result := step.on_host(planes, row)) is None:
+                result = take(step, [row]).in_torch(torch.from_numpy(planes)[None])[0].numpy()
+            planes = result
+        pixels = planes.transpose(1, 2, 0)
     if dtype is None:
-        job.batch[job.row].copy_(_into_new_planes(pixels, step)[0])
+        planes = _into_new_planes(last, pixels, programs.labels)
+        write(job, job.rows[position : position + 1], torch.from_numpy(planes)[None])
     else:
-        _resample(pixels, step, target, dtype)
-    return decoding
+        _resample(last, [pixels], dtype, programs.labels)
 
 
-def _all_but_last(pixels: np.ndarray, steps: tuple[Step, ...]) -> tuple[np.ndarray, Resample]:
-    """The HWC input of the last step, and that step."""
-    *earlier, last = steps
-    for step in earlier:
-        if isinstance(step, Resample):
-            planes = _into_new_planes(pixels, step)
-        elif isinstance(step, Displace):
-            planes = displace(planes, [step])
-        else:
-            planes = run_pixel_op(planes, [step])
-        pixels = planes[0].numpy().transpose(1, 2, 0)
-    assert isinstance(last, Resample)
-    return pixels, last
+def _into_new_planes(values: ndarray, pixels: ndarray, labels: bool) -> ndarray:
+    height, width, channels = map(int, values[0, TARGET + 1 : TARGET + 4].tolist())
+    dtype = _INT64 if labels and pixels.dtype.kind != "f" else _FLOAT32
+    planes = np.empty((channels, height, width), dtype)
+    values[0, TARGET:WINDOW] = _described(planes.transpose(1, 2, 0))
+    _resample(values, [pixels], dtype, labels)
+    return planes
 
 
-def _into_new_planes(pixels: np.ndarray, step: Resample) -> torch.Tensor:
-    whole = step.colour is None and pixels.dtype.kind != "f"
-    channels = len(step.colour.scale) if step.colour else pixels.shape[2]
-    planes = np.empty((1, channels, *step.size), _INT64 if whole else _FLOAT32)
-    _, plane, row, pixel = planes.strides
-    _resample(
-        pixels,
-        step,
-        Pixels(planes.ctypes.data, *step.size, channels, row, pixel, plane),
-        planes.dtype,
-    )
-    return torch.from_numpy(planes)
+def _described(pixels: ndarray) -> tuple[int, ...]:
+    return pixels.ctypes.data, *pixels.shape, *pixels.strides
 
 
-def _resample(pixels: np.ndarray, step: Resample, target: Pixels, dtype: np.dtype) -> None:
-    labels = step.colour is None
-    if pixels.dtype not in _LIKE or (pixels.dtype == _INT64 and not labels):
-        wide = _INT64 if labels and pixels.dtype.kind != "f" else _FLOAT32
-        pixels, step = _cut(pixels, step, wide)
-    interleaved = pixels.strides[1] == pixels.shape[2] * pixels.itemsize
-    if step.filter and not interleaved:
-        pixels, step = _cut(pixels, step, pixels.dtype)
-    packed = pack(pixels, step, target)
-    if labels:
-        resample_labels(packed, _LIKE[pixels.dtype], _LIKE[dtype])
-    elif interleaved and _suits_rgb_kernel(pixels, step):
-        resample_rgb(packed, dtype == _UINT8)
-    else:
-        resample_any(packed, dtype == _UINT8, _LIKE[pixels.dtype])
+def _resample(values: ndarray, pictures: Sequence[ndarray], dtype: np.dtype, labels: bool) -> None:
+    """Run the passes `values`, which are aimed at outputs of `dtype`, on HWC pictures."""
+    pictures = [
+        pixels
+        if pixels.dtype is _UINT8 and pixels.flags.c_contiguous
+        else _readable(pixels, row, labels)
+        for pixels, row in zip(pictures, values, strict=True)
+    ]
+    values[:, SOURCE:TARGET] = list(map(_described, pictures))
+    for (source, is_rgb), at in groups((p.dtype, p.shape[2] == 3) for p in pictures).items():
+        table = values if len(at) == len(values) else values[at]
+        if labels:
+            resample_labels(table, _LIKE[source], _LIKE[dtype])
+            continue
+        if is_rgb and source == _UINT8:
+            table = table[resample_rgb(table, dtype == _UINT8)]
+        if len(table):
+            resample_any(table, dtype == _UINT8, _LIKE[source])
 
 
-def _cut(pixels: np.ndarray, step: Resample, dtype: np.dtype) -> tuple[np.ndarray, Resample]:
-    """The window alone, as contiguous `dtype`."""
-    left, top, right, bottom = step.window
-    cut = np.array(pixels[top:bottom, left:right], dtype, order="C")
-    return cut, step._replace(window=(0, 0, right - left, bottom - top))
-
-
-def _suits_rgb_kernel(pixels: np.ndarray, step: Resample) -> bool:
-    if pixels.dtype != _UINT8 or pixels.strides[1:] != (3, 1):
-        return False
-    if step.matrix is None:
-        return True
-    height, width = step.middle
-    return (
-        len(step.matrix) == 6
-        and step.interpolation != "bicubic"
-        and step.edge == "edge"
-        and height > 1 < width
-        and step.size[1] >= LANES
-        # It counts bytes in 32 bits, and walks the image forwards.
-        and height * max(3 * width, abs(pixels.strides[0])) < 2**31
-        and (step.filter is not None or _runs_forwards(pixels, step))
-    )
-
-
-def _runs_forwards(pixels: np.ndarray, step: Resample) -> bool:
-    left, top, right, bottom = step.region
-    return left < right and top < bottom and pixels.strides[0] > 0
+def _readable(pixels: ndarray, values: ndarray, labels: bool) -> ndarray:
+    """The pixels, or else their window alone in a type and layout that the kernels take."""
+    dtype = pixels.dtype
+    if dtype not in _LIKE or (dtype == _INT64 and not labels):
+        dtype = _INT64 if labels and dtype.kind != "f" else _FLOAT32
+    elif not values[FILTER] or pixels.strides[1] == pixels.shape[2] * pixels.itemsize:
+        return pixels
+    left, top, right, bottom = map(int, values[WINDOW : WINDOW + 4].tolist())
+    values[WINDOW : WINDOW + 4] = 0, 0, right - left, bottom - top
+    return np.array(pixels[top:bottom, left:right], dtype, order="C")

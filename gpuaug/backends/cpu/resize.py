@@ -15,8 +15,9 @@ from gpuaug.backends.cpu.intrinsics import (
     store_quad,
     zero_quad,
 )
-from gpuaug.backends.cpu.layout import FILTER, MIDDLE, REGION, Packed, Pixels
+from gpuaug.backends.cpu.layout import Packed, Pixels
 from gpuaug.backends.taps import axis_taps
+from gpuaug.plan.passes import FILTER, MIDDLE, ORIGIN, STEP
 
 _F32 = np.float32(0)
 # Rows that cross the horizontal filter together, sharing its weights and loop.
@@ -28,8 +29,8 @@ def resize(source: Pixels, packed: Packed, middle: np.ndarray, like: Any) -> Pix
     """Resize interleaved `source` into the bytes of `middle`, in the type of `like`."""
     height, width, channels = int(packed[MIDDLE]), int(packed[MIDDLE + 1]), source.channels
     code, item = int(packed[FILTER]), size_of(like)
-    columns = axis_taps(packed[REGION], packed[REGION + 2], width, source.width, code)
-    rows = axis_taps(packed[REGION + 1], packed[REGION + 3], height, source.height, code)
+    columns = axis_taps(packed[ORIGIN], packed[STEP], width, source.width, code)
+    rows = axis_taps(packed[ORIGIN + 1], packed[STEP + 1], height, source.height, code)
     target = Pixels(
         int(np.int64(middle.ctypes.data)), height, width, channels,
         width * channels * item, channels * item, item,

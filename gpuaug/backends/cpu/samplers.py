@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from gpuaug._jit import helper
-from gpuaug.backends.cpu import layout
 from gpuaug.backends.cpu.borders import mapped
 from gpuaug.backends.cpu.intrinsics import pointer, size_of
-from gpuaug.backends.cpu.layout import CEILING, EDGE_MODE, MATRIX, SAMPLING, Packed, Pixels
+from gpuaug.backends.cpu.layout import Packed, Pixels
 from gpuaug.backends.cpu.rgb import ENTRY_BYTES, LANES, blend_eight, locate_eight
-from gpuaug.plan.program import FAR, NEAREST_BIAS
+from gpuaug.plan import passes
+from gpuaug.plan.geometry import FAR
+from gpuaug.plan.passes import CEILING, EDGE_MODE, MATRIX, NEAREST_BIAS, SAMPLING
 
 _U8, _F32 = np.uint8(0), np.float32(0)
 
@@ -54,7 +55,7 @@ def warp_rgb(
     table: int,
 ) -> None:
     """At least the pixels from `start` to `stop` of an affine warp of interleaved uint8 RGB."""
-    nearest = packed[SAMPLING] == layout.NEAREST
+    nearest = packed[SAMPLING] == passes.NEAREST
     shift = NEAREST_BIAS if nearest else -0.5
     du, dv = packed[MATRIX], packed[MATRIX + 3]
     u = 0.5 * du + packed[MATRIX + 1] * (y + 0.5) + packed[MATRIX + 2] + shift
@@ -99,7 +100,7 @@ def warp_any(
 ) -> None:
     """Any matrix, interpolation, edge and channel count."""
     gain, sampling, edge = pointer(gains, _F32), int(packed[SAMPLING]), int(packed[EDGE_MODE])
-    taps = 1 if sampling == layout.NEAREST else 2 if sampling == layout.BILINEAR else 4
+    taps = 1 if sampling == passes.NEAREST else 2 if sampling == passes.BILINEAR else 4
     shift = NEAREST_BIAS if taps == 1 else -0.5
     ceiling = packed[CEILING]
     for x in range(start, stop):
@@ -147,10 +148,10 @@ def folded(index: int, count: int, edge: int) -> int:
     """The pixel that stands for `index`, which may lie outside range(count)."""
     if 0 <= index < count:
         return index
-    if edge == layout.EDGE or count == 1:
+    if edge == passes.EDGE or count == 1:
         return 0 if index < 0 else count - 1
-    if edge == layout.WRAP:
+    if edge == passes.WRAP:
         return index % count
-    period = 2 * count - (2 if edge == layout.REFLECT else 0)
+    period = 2 * count - (2 if edge == passes.REFLECT else 0)
     index %= period
-    return index if index < count else period - index - (edge == layout.SYMMETRIC)
+    return index if index < count else period - index - (edge == passes.SYMMETRIC)

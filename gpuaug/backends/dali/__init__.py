@@ -6,25 +6,27 @@ Whatever DALI lacks continues in the kornia backend, on the same device.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 
 from gpuaug._errors import BadSample, warn_once
-from gpuaug.backends.dali.feeds import feeds, reach_of
+from gpuaug.backends.dali.feeds import can_resample, feeds
 from gpuaug.backends.dali.graph import Variant, define
 from gpuaug.backends.dali.pool import PipelinePool, RunFailed
 from gpuaug.backends.dali.scans import needs_host
 from gpuaug.backends.dali.settings import Settings, read_settings
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.backends.kornia.warp import paint
-from gpuaug.backends.outputs import Outputs, Task
-from gpuaug.backends.parts import PartedWork, decoded
-from gpuaug.plan.program import Resample
+from gpuaug.backends.outputs import Outputs, holders_of
+from gpuaug.backends.parts import PartedWork, by_column
+from gpuaug.plan import geometry
+from gpuaug.plan.passes import COPY, Passes
+from gpuaug.plan.rows import groups
 from gpuaug.samples.jobs import Job
-
-Failures = dict[int, BadSample]
 
 _MOST_CHANNELS = 4
 
@@ -58,18 +60,16 @@ class DaliBackend:
             settings = self._settings._replace(threads=1)
             define(Variant(True, "cut", True), 1, settings, True, self.device.index).build()
 
-    def begin(self, rows: int) -> PartedWork:
+    def begin(self) -> PartedWork:
         if not self._pool.usable:
             self._pool = PipelinePool(self.device, self._settings)
-        return PartedWork(self, Outputs(rows, self.device, self.memory_format))
+        return PartedWork(self)
 
     def route(self, job: Job) -> list[tuple[str, str]]:
-        route = self._rest.route(job)
-        encoded = _suits_nvjpeg(job)
-        if encoded:
+        route, source = self._rest.route(job), job.sources[0]
+        if encoded := _suits_nvjpeg(source, job):
             route[0] = "decode", "nvJPEG in DALI" if self.device.type == "cuda" else "DALI"
-        takes = encoded or (self._takes_pixels and _is_usual(job.source.dtype, job.source.channels))
-        if takes and reach_of(job.first) != "cut":
+        if (encoded or self._takes(source.dtype, source.channels)) and can_resample(job)[0]:
             route[1] = "resample", f"DALI on {self.device}"
         return route
 
@@ -77,143 +77,114 @@ class DaliBackend:
         self._pool.close()
         self._rest.close()
 
-    def prepare(self, row: int, job: Job) -> Task:
-        if not _suits_nvjpeg(job):
-            return decoded(row, job)
-        if self._settings.verify_jpeg:
-            job.source.patch(job.first.window, 8)
-        return Task(row, job, None, job.first)
+    def prepare(self, job: Job) -> list[Job]:
+        suits = [_suits_nvjpeg(source, job) for source in job.sources]
+        if self._settings.verify_jpeg:  # What is damaged goes to the host, which says so.
+            suits = [ok and _decodes_on_host(s) for ok, s in zip(suits, job.sources, strict=True)]
+        return _split(job, np.array(suits))
 
-    def run(self, tasks: list[Task], outputs: Outputs) -> Failures:
-        failures: Failures = {}
-        groups: dict[Hashable, list[Task]] = {}
+    def run(self, jobs: list[Job], outputs: Outputs) -> None:
         unfinished = []
-        for task in tasks:
-            if (key := self._group_key(task)) is None:
-                unfinished.append(task)
-            else:
-                groups.setdefault(key, []).append(task)
-        for group in groups.values():
-            for start in range(0, len(group), outputs.rows):
-                unfinished += self._run_group(
-                    group[start : start + outputs.rows], outputs, failures
-                )
-        return failures | self._rest.run(sorted(unfinished, key=lambda task: task.row), outputs)
+        for job in by_column(jobs):
+            kinds = zip(can_resample(job).tolist(), map(self._input_of, job.sources), strict=True)
+            for (resamples, takes), at in groups(kinds).items():
+                alike = job.take(np.array(at))
+                if takes and (resamples or not job.is_loaded):
+                    unfinished += self._run_or_recover(alike, resamples, outputs)
+                else:
+                    unfinished.append(alike)
+        self._rest.run(unfinished, outputs)
 
-    def _group_key(self, task: Task) -> Hashable | None:
-        """Tasks with equal keys share a run. None is for those that DALI has no part in."""
-        _, job, pixels, first = task
-        only_cut = reach_of(first) == "cut"
-        if pixels is None:
-            return job.column, only_cut
-        if not self._takes_pixels or only_cut or not isinstance(pixels, np.ndarray):
-            return None
-        channels = pixels.shape[2]
-        return (job.column, "pixels", channels) if _is_usual(pixels.dtype, channels) else None
+    def _takes(self, dtype: Any, channels: int) -> bool:
+        return self._takes_pixels and dtype == np.uint8 and 0 < channels <= _MOST_CHANNELS
 
-    def _run_group(self, tasks: list[Task], outputs: Outputs, failures: Failures) -> list[Task]:
-        """Run tasks through DALI, and return what is left of them for the kornia backend."""
+    def _input_of(self, source: Any) -> int:
+        """How many channels DALI would get of a source; 0 if it does not take that."""
+        if isinstance(source, np.ndarray | torch.Tensor):
+            return source.shape[2] * self._takes(source.dtype, source.shape[2])
+        return 3
+
+    def _run_or_recover(self, job: Job, resamples: bool, outputs: Outputs) -> list[Job]:
+        """Run a job through DALI, and return what is left of it for the kornia backend."""
         try:
-            return self._through_dali(tasks, outputs)
+            return self._through_dali(job, resamples, outputs)
         except RunFailed:
-            if tasks[0].pixels is not None:
+            if job.is_loaded:
                 raise
         # One bad file fails the whole run, and DALI does not always say which.
-        culprits = [task for task in tasks if not _decodes_on_host(task.job)]
-        others = [task for task in tasks if task not in culprits]
-        unfinished = list(_on_host(culprits, failures))
+        sound, culprits = _split(job, np.array(list(map(_decodes_on_host, job.sources))))
         try:
-            return unfinished + (self._through_dali(others, outputs) if others else [])
+            return [culprits, *(self._through_dali(sound, resamples, outputs) if sound else ())]
         except RunFailed as error:
             note = f"The host decoded a batch of JPEGs in DALI's place. {error}"
             if not self._has_stood_in:
                 self._has_stood_in = True
                 self.notes.append(note)
             warn_once(note, key="DALI failed")
-        return unfinished + list(_on_host(others, failures))
+        return [culprits, sound.load()]
 
-    def _through_dali(self, tasks: list[Task], outputs: Outputs) -> list[Task]:
-        variant = self._variant(tasks)
-        images = self._pool.run(variant, feeds(variant, tasks), outputs.rows)
-        for task in tasks if variant.encoded else ():
-            del task.job.source
-        if variant.reach != "cut" and _is_whole_column(tasks, outputs.rows):
-            outputs.place(tasks)
-            batch = tasks[0].job.batch
-            self._pool.copy(images, batch)
-            paint(batch, [task.first for task in tasks], finite=True)
-            return []
+    def _through_dali(self, job: Job, resamples: bool, outputs: Outputs) -> list[Job]:
+        first, variant = job.programs.first, Variant(not job.is_loaded, "cut", True)
+        if resamples:
+            reach: Any = "resize" if (first.sampling == COPY).all() else "warp"
+            variant = Variant(variant.encoded, reach, self.memory_format == torch.channels_last)
+        images = self._pool.run(variant, feeds(variant, job), job.results.size)
         shapes = images.shape()
+        is_dense = len(set(shapes)) == 1
+        if resamples and is_dense and _is_whole_column(job):
+            batch = holders_of(outputs.place(job), job.rows)[0]
+            self._pool.copy(images, batch)
+            paint(batch, first, finite=True)
+            return []
         sizes = list(map(math.prod, shapes))
-        dtype = torch.uint8 if variant.reach == "cut" else torch.float32
-        values = torch.empty(sum(sizes), dtype=dtype, device=self.device)
-        self._pool.copy(images, values)
-        pictures = map(torch.Tensor.view, values.split(sizes), shapes)
-        return [_remainder(*pair, variant) for pair in zip(tasks, pictures, strict=True)]
+        dtype = torch.float32 if resamples else torch.uint8
+        self._pool.copy(images, values := torch.empty(sum(sizes), dtype=dtype, device=self.device))
+        pictures: list[torch.Tensor] = []
+        for part, count in (
+            [(values, len(job))] if is_dense else zip(values.split(sizes), repeat(1))
+        ):
+            batch = part.view(count, *shapes[len(pictures)])
+            batch = batch.permute(0, 3, 1, 2) if variant.channels_last else batch
+            if resamples:
+                paint(batch, first[len(pictures) : len(pictures) + count], finite=True)
+            pictures += batch.permute(0, 2, 3, 1).unbind()
+        _leave_the_rest(first, resamples)
+        return [replace(job, sources=pictures)]
 
-    def _variant(self, tasks: Sequence[Task]) -> Variant:
-        encoded = tasks[0].pixels is None
-        if reach_of(tasks[0].first) == "cut":
-            return Variant(encoded, "cut", channels_last=True)
-        warps = any(task.first.matrix for task in tasks)
-        channels_last = self.memory_format == torch.channels_last
-        return Variant(encoded, "warp" if warps else "resize", channels_last)
+
+def _split(job: Job, stays_encoded: np.ndarray) -> list[Job]:
+    return [job.take(stays_encoded), job.take(~stays_encoded).load()]
 
 
-def _suits_nvjpeg(job: Job) -> bool:
-    source = job.source
+def _suits_nvjpeg(source: Any, job: Job) -> bool:
     return (
         source.encoded is not None
         and source.header.plain_jpeg
         and source.channels == 3
-        and not job.program.labels
+        and not job.programs.labels
         and not needs_host(source.encoded, source.header)
     )
 
 
-def _is_usual(dtype: np.dtype, channels: int) -> bool:
-    return dtype == np.uint8 and 0 < channels <= _MOST_CHANNELS
-
-
-def _is_whole_column(tasks: Sequence[Task], rows: int) -> bool:
+def _is_whole_column(job: Job) -> bool:
     """Whether DALI's output is the batch as it stands, but for its borders."""
-    size = tasks[0].first.size
-    return (
-        len(tasks) == rows
-        and all(
-            row == at and len(job.program.steps) == 1 and first.size == size
-            for at, (row, job, _, first) in enumerate(tasks)
-        )
-        and tasks[0].job.column is not None
-        and tasks[0].job.dtype == torch.float32
-    )
+    is_all = len(job) == job.results.size and job.stacks
+    return is_all and job.dtype == torch.float32 and bool((job.programs.counts == 1).all())
 
 
-def _remainder(task: Task, picture: torch.Tensor, variant: Variant) -> Task:
-    """The task with DALI's output for its pixels, and a first pass that does only the rest."""
-    picture = picture if variant.channels_last else picture.permute(1, 2, 0)
-    first = task.first
-    whole = (0, 0, picture.shape[1], picture.shape[0])
-    if variant.reach == "cut":
-        return task._replace(pixels=picture, first=first._replace(window=whole))
-    borders_only = Resample(
-        whole, whole, first.size, None, None, first.interpolation, "edge", first.size,
-        borders=first.borders,
-    )  # fmt: skip
-    return task._replace(pixels=picture, first=borders_only)
+def _leave_the_rest(first: Passes, is_resampled: bool) -> None:
+    """Make passes read DALI's output, and do only what it has not."""
+    first.window -= first.window[:, :1].copy()
+    if is_resampled:
+        first.window[:, 1], first.middle = first.size[:, ::-1], first.size
+        first.origin, first.step, first.matrix = 0, 1, geometry.identity(1)
+        first.filter = first.border_count = first.offset[:] = 0
+        first.sampling, first.scale[:] = COPY, 1
 
 
-def _decodes_on_host(job: Job) -> bool:
+def _decodes_on_host(source: Any) -> bool:
     try:
-        job.source.patch(None, 8)
+        source.patch(None, 8)
     except BadSample:
         return False
     return True
-
-
-def _on_host(tasks: Sequence[Task], failures: Failures) -> Iterator[Task]:
-    for task in tasks:
-        try:
-            yield decoded(task.row, task.job)
-        except BadSample as problem:
-            failures[task.row] = problem

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from nvidia.dali import types
 
-from gpuaug.backends.dali.graph import Reach, Variant
-from gpuaug.backends.outputs import Task
-from gpuaug.plan.colour import Colour, Values
-from gpuaug.plan.geometry import IDENTITY, moves_whole_pixels
-from gpuaug.plan.program import Resample
+from gpuaug.backends.dali.graph import Variant
+from gpuaug.plan import geometry
+from gpuaug.plan.passes import BICUBIC, BILINEAR, CUBIC, EDGE, GAUSSIAN
+from gpuaug.samples.jobs import Job
 
-_LINEAR, _CUBIC = int(types.INTERP_LINEAR), int(types.INTERP_CUBIC)
-_FILTERS = {None: _LINEAR, "bilinear": _LINEAR, "bicubic": _CUBIC}
 # DALI subtracts a mean and then divides, which is inexact where the mean dwarfs the pixels.
 _LARGEST_MEAN = 2.0**14
 # Where a filter overhangs the cut, DALI repeats the edge and Pillow leaves those taps out. That
@@ -24,55 +20,46 @@ _LARGEST_MEAN = 2.0**14
 _SMALLEST_MIDDLE = 16
 
 
-def reach_of(step: Resample) -> Reach:
-    """How far DALI can take uint8 pixels through `step`, and give the CPU's picture."""
-    if step.filter not in _FILTERS or step.colour is None or not _mean_and_std(step.colour):
-        return "cut"
-    if step.filter and min(step.middle) < _SMALLEST_MIDDLE:
-        return "cut"
-    matrix = step.matrix
-    if matrix is None:
-        return "resize"
-    if len(matrix) == 9 or step.edge != "edge" or step.interpolation == "bicubic":
-        return "cut"
+def can_resample(job: Job) -> ndarray:
+    """The rows whose first pass DALI can take uint8 pixels through, and give the CPU's picture."""
+    first = job.programs.first
+    scale, offset = abs(first.scale), abs(first.offset)
+    is_plain = (offset < _LARGEST_MEAN * scale) & (_LARGEST_MEAN * scale < 1e30)
+    is_unused = np.arange(first.room.channels) >= first.outputs[:, None]
+    fits = (is_plain | is_unused).all(1) & (first.mixed == 0) & (first.filter != GAUSSIAN)
+    fits &= (first.filter == 0) | (first.middle.min(1) >= _SMALLEST_MIDDLE)
+    fits &= ~geometry.is_tilted(first.matrix) & (first.edge == EDGE) & (first.sampling != BICUBIC)
     # DALI's own nearest sampling breaks ties otherwise, and whole pixels need none.
-    return "warp" if step.interpolation == "bilinear" or moves_whole_pixels(matrix) else "cut"
+    fits &= (first.sampling == BILINEAR) | geometry.moves_whole_pixels(first.matrix)
+    return fits & (not job.programs.labels)
 
 
-def feeds(variant: Variant, tasks: Sequence[Task]) -> dict[str, Any]:
+def feeds(variant: Variant, job: Job) -> dict[str, Any]:
     """A batch for each input of the variant's graph. DALI counts y before x, but in matrices."""
-    steps = [task.first for task in tasks]
+    first = job.programs.first
+    starts, ends = first.window[:, :, ::-1].astype(np.int32).transpose(1, 0, 2)
     inputs: dict[str, Any] = {}
     if variant.encoded:
-        windows = np.array([step.window for step in steps], np.int32)
-        inputs["files"] = [
-            np.frombuffer(task.job.source.encoded or b"", np.uint8) for task in tasks
-        ]
-        inputs["window_start"], inputs["window_end"] = windows[:, [1, 0]], windows[:, [3, 2]]
+        inputs["files"] = [np.frombuffer(source.encoded, np.uint8) for source in job.sources]
+        inputs["window_start"], inputs["window_end"] = starts, ends
     else:
-        inputs["pixels"] = [np.ascontiguousarray(task.cut()) for task in tasks]
+        cuts = zip(job.sources, starts, ends, strict=True)
+        inputs["pixels"] = [np.ascontiguousarray(p[a[0] : b[0], a[1] : b[1]]) for p, a, b in cuts]
     if variant.reach != "cut":
-        regions = np.array([step.region for step in steps], np.float32)
-        inputs["region_start"], inputs["region_end"] = regions[:, [1, 0]], regions[:, [3, 2]]
-        inputs["middle"] = np.array([step.middle for step in steps], np.float32)
-        inputs["filter"] = np.array([_FILTERS[step.filter] for step in steps], np.int32)
-        colours = np.array([_mean_and_std(step.colour) for step in steps], np.float32)
-        inputs["mean"], inputs["std"] = colours[:, 0], colours[:, 1]
+        origin, channels = first.origin[:, ::-1], int(first.outputs[0])
+        scale, offset = first.scale[:, :channels], first.offset[:, :channels]
+        filters = np.where(first.filter == CUBIC, int(types.INTERP_CUBIC), int(types.INTERP_LINEAR))
+        inputs |= {
+            "region_start": origin,
+            "region_end": origin + first.step[:, ::-1] * first.middle,
+        }
+        inputs |= {"middle": first.middle, "mean": -offset / scale, "std": 1 / scale}
+        inputs["filter"] = filters.astype(np.int32)
     if variant.reach == "warp":
-        matrices = [step.matrix or IDENTITY for step in steps]
-        inputs["matrix"] = np.array(matrices, np.float32).reshape(-1, 2, 3)
-        inputs["size"] = np.array([step.size for step in steps], np.float32)
+        inputs |= {"matrix": first.matrix[:, :2], "size": first.size}
     return {
-        name: batch if isinstance(batch, list) else np.ascontiguousarray(batch)
+        name: batch
+        if isinstance(batch, list)
+        else np.ascontiguousarray(batch, np.float32 if batch.dtype == float else None)
         for name, batch in inputs.items()
     }
-
-
-@lru_cache(maxsize=256)
-def _mean_and_std(colour: Colour) -> tuple[Values, Values] | None:
-    if colour.mix is not None:
-        return None
-    pairs = list(zip(colour.scale, colour.offset, strict=True))
-    if not all(abs(offset) < _LARGEST_MEAN * abs(scale) < 1e30 for scale, offset in pairs):
-        return None
-    return tuple(-offset / scale for scale, offset in pairs), tuple(1 / s for s in colour.scale)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -11,33 +12,29 @@ from torch.nn.functional import embedding_bag
 
 from gpuaug.backends.taps import filter_taps
 from gpuaug.device.uploads import upload_all
-from gpuaug.plan.program import Resample
+from gpuaug.plan.passes import CUBIC, Passes
 
 
-def middles(pictures: Sequence[Tensor], steps: Sequence[Resample]) -> list[Tensor]:
-    """Each (C, H, W) picture after slot 2. One with no filter keeps its dtype."""
-    tables = [table for step in steps if step.filter for table in _tables(step)]
-    on_device = iter(upload_all(tables, pictures[0].device))
-    results = []
-    for picture, step in zip(pictures, steps, strict=True):
-        left, top, right, bottom = step.window
-        cut = picture.narrow(1, top, bottom - top).narrow(2, left, right - left)
-        if step.filter:
-            down, across = ([next(on_device) for _ in range(3)] for _ in range(2))
-            results.append(_filtered(cut, step, down, across))
-        else:
-            x0, y0, x1, y1 = step.region
-            flipped = [axis for axis, swapped in ((1, y0 > y1), (2, x0 > x1)) if swapped]
-            results.append(cut.flip(flipped) if flipped else cut)
+def middles(pictures: Sequence[Tensor], passes: Passes) -> list[Tensor]:
+    """Each HWC picture after slot 2, as CHW. All have a filter, or none: those keep their dtype."""
+    windows = passes.window.reshape(-1, 4).astype(int).tolist()
+    cuts = [
+        picture.narrow(0, top, bottom - top).narrow(1, left, right - left)
+        for picture, (left, top, right, bottom) in zip(pictures, windows, strict=True)
+    ]
+    if not passes.filter[0]:
+        flips = ([1] * across + [0] * down for across, down in (passes.step < 0).tolist())
+        pairs = zip(cuts, flips, strict=True)
+        return [(cut.flip(axes) if axes else cut).permute(2, 0, 1) for cut, axes in pairs]
+    tables = [table for at, cut in enumerate(cuts) for table in _tables(passes[at], cut.shape)]
+    on_device, results = iter(upload_all(tables, pictures[0].device)), []
+    for cut, ceiling in zip(
+        cuts, (passes.ceiling * (passes.filter == CUBIC)).tolist(), strict=True
+    ):
+        rows = _weighted_rows(cut, *islice(on_device, 3))
+        middle = _weighted_rows(rows.transpose(0, 1), *islice(on_device, 3)).permute(2, 1, 0)
+        results.append(middle.clamp_(0, ceiling) if ceiling else middle)
     return results
-
-
-def _filtered(cut: Tensor, step: Resample, down: list[Tensor], across: list[Tensor]) -> Tensor:
-    rows = _weighted_rows(cut.permute(1, 2, 0), *down)
-    middle = _weighted_rows(rows.transpose(0, 1), *across).permute(2, 1, 0)
-    if step.filter == "bicubic" and step.ceiling is not None:
-        middle.clamp_(0, step.ceiling)
-    return middle
 
 
 def _weighted_rows(rows: Tensor, taps: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
@@ -47,14 +44,11 @@ def _weighted_rows(rows: Tensor, taps: Tensor, starts: Tensor, weights: Tensor) 
     return summed.unflatten(1, rows.shape[1:])
 
 
-def _tables(step: Resample) -> list[np.ndarray]:
+def _tables(one: Passes, cut: Sequence[int]) -> list[np.ndarray]:
     """Down and then across: the rows to read, where each output's rows start, and the weights."""
-    assert step.filter
-    left, top, right, bottom = step.window
-    x0, y0, x1, y1 = step.region
     tables = []
-    for axis in ((y0, y1, step.middle[0], bottom - top), (x0, x1, step.middle[1], right - left)):
-        first, weights = filter_taps(*axis, step.filter)
+    for axis in zip(one.origin[::-1], one.step[::-1], map(int, one.middle), cut, strict=False):
+        first, weights = filter_taps(*axis, int(one.filter))
         outputs, taps = weights.nonzero()
         starts = outputs.searchsorted(np.arange(len(first)))
         tables += [first[outputs] + taps, starts, weights[outputs, taps]]

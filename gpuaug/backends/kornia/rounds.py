@@ -1,25 +1,23 @@
-"""Runs programs in torch a step at a time, with the samples whose steps are alike in one batch."""
+"""Runs a job's programs on its device a pass at a time, with like rows in one call."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from gpuaug._errors import BadSample
-from gpuaug.backends import outputs, sampling
 from gpuaug.backends.kornia.resize import middles
 from gpuaug.backends.kornia.warp import paint, picks_pixels, warp
-from gpuaug.backends.pixels import run_pixel_op
+from gpuaug.backends.outputs import write
+from gpuaug.backends.triton.launch import FusedPasses
 from gpuaug.device.uploads import upload
-from gpuaug.plan.colour import Colour
-from gpuaug.plan.ops import Displace
-from gpuaug.plan.pixel_ops import Call
-from gpuaug.plan.program import Resample, Step
+from gpuaug.plan.passes import COPY, Passes
+from gpuaug.plan.rows import groups, picked, take
+from gpuaug.plan.steps.function import Call
 from gpuaug.samples.jobs import Job
 
 # Output pixels in one batched call, which bound its temporaries. The CPU's should stay in cache.
@@ -29,97 +27,94 @@ _PIXELS_AT_ONCE_ON_CPU = 2**18
 _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
 
 
-class Underway(NamedTuple):
-    """A row's job, its (C, H, W) pixels on the device, and the steps that they have yet to take."""
-
-    row: int
-    job: Job
-    pixels: Tensor
-    steps: tuple[Step, ...]
-
-
-def run_rounds(samples: Sequence[Underway]) -> dict[int, BadSample]:
-    """Take every sample through its steps and into its job's place. Returns the failed rows."""
-    failures: dict[int, BadSample] = {}
-    while samples:
-        unfinished = []
-        for group in _groups(samples):
-            try:
-                results = _run_step(group)
-            except BadSample as problem:
-                failures |= {sample.row: problem for sample in group}
-                continue
-            if len(group[0].steps) == 1:
-                outputs.write([sample.job for sample in group], results)
-            else:
-                unfinished += [
-                    Underway(row, job, pixels, steps[1:])
-                    for (row, job, _, steps), pixels in zip(group, results.unbind(), strict=True)
-                ]
-        samples = sorted(unfinished, key=itemgetter(0))
-    return failures
+def run_rounds(job: Job, fused: FusedPasses | None) -> None:
+    """Take every row through its program and into its place. Its sources are HWC tensors."""
+    pictures, counts, at = list(job.sources), job.programs.counts, np.arange(len(job))
+    for stage in range(counts.max()):
+        is_left = ~fused.run_first(job, pictures) if fused and not stage else np.ones(len(at), bool)
+        if is_left.any():
+            _run_passes(job, stage, at[is_left], pictures)
+        at = at[counts[at] > stage + 1]
+        if len(at):
+            at = _run_steps(job, job.programs.passes[at, stage], at, pictures)
 
 
-def _groups(samples: Sequence[Underway]) -> Iterator[list[Underway]]:
-    groups: dict[Hashable, list[Underway]] = {}
-    for sample in samples:
-        _, job, pixels, steps = sample
-        kind = job.column, job.dtype, job.program.labels, len(steps) == 1, pixels.dtype
-        groups.setdefault((kind, _likeness(steps[0], pixels)), []).append(sample)
-    for group in groups.values():
-        pixels, step = group[0].pixels, group[0].steps[0]
-        height, width = step.size if isinstance(step, Resample) else pixels.shape[1:]
-        most = _PIXELS_AT_ONCE_ON_CPU if pixels.device.type == "cpu" else _PIXELS_AT_ONCE
-        count = max(1, most // (height * width * -(-len(pixels) // 4)))
-        if isinstance(step, Call):  # A user's function may fail, and must fail only its sample.
-            count = 1
-        for start in range(0, len(group), count):
-            yield group[start : start + count]
+def _calls(kinds: Iterable[Hashable], shapes: ndarray, like: Tensor) -> Iterator[ndarray]:
+    """Positions of one kind, as many at a time as make a call. `shapes` are (C, H, W)."""
+    most = _PIXELS_AT_ONCE_ON_CPU if like.is_cpu else _PIXELS_AT_ONCE
+    for alike in groups(kinds).values():
+        channels, height, width = shapes[alike[0]].tolist()
+        count = max(1, int(most // (height * width * -(-channels // 4))))
+        yield from (np.array(alike[start : start + count]) for start in range(0, len(alike), count))
 
 
-def _likeness(step: Step, pixels: Tensor) -> Hashable:
-    if isinstance(step, Displace):
-        return Displace, step.interpolation, pixels.shape
-    if not isinstance(step, Resample):
-        return step.group_key(), pixels.shape
-    colour = step.colour and (len(step.colour.scale), step.colour.mix is None)
+def _keep(pictures: list[Tensor], at: ndarray, results: Tensor) -> None:
+    for position, pixels in zip(at.tolist(), results.permute(0, 2, 3, 1).unbind(), strict=True):
+        pictures[position] = pixels
+
+
+def _run_passes(job: Job, stage: int, at: ndarray, pictures: list[Tensor]) -> None:
+    passes, is_last = job.programs.passes[at, stage], job.programs.counts[at] == stage + 1
+    shapes = np.column_stack([passes.outputs, passes.size])
     # Affine maps are kept apart from perspective ones, which are computed less exactly.
-    matrices = len(step.matrix or ()), any(len(border.to_frame) == 9 for border in step.borders)
-    slot_3 = step.interpolation, picks_pixels(step), step.edge, step.ceiling, matrices
-    return len(pixels), step.size, step.filter is None, slot_3, colour
+    traits = np.column_stack([
+        shapes, is_last, passes.inputs, passes.filter > 0, passes.sampling, passes.edge,
+        picks_pixels(passes), passes.ceiling, passes.is_affine(), passes.mixed,
+    ])  # fmt: skip
+    inputs = picked(pictures, at)
+    kinds = zip(map(tuple, traits.tolist()), (picture.dtype for picture in inputs), strict=True)
+    label_type = torch.int64 if job.dtype in _STORAGE_ONLY else job.dtype
+    for alike in _calls(kinds, shapes, inputs[0]):
+        results = _resample(
+            picked(inputs, alike), passes[alike], job.programs.labels and label_type
+        )
+        if is_last[alike[0]]:
+            write(job, job.rows[at[alike]], results)
+        else:
+            _keep(pictures, at[alike], results)
 
 
-def _run_step(group: Sequence[Underway]) -> Tensor:
-    pictures = [sample.pixels for sample in group]
-    steps: list[Any] = [sample.steps[0] for sample in group]
-    if isinstance(steps[0], Resample):
-        job = group[0].job
-        label_type = torch.int64 if job.dtype in _STORAGE_ONLY else job.dtype
-        return _resample(pictures, steps, label_type if job.program.labels else torch.float32)
-    if isinstance(steps[0], Displace):
-        return sampling.displace(torch.stack(pictures), steps)
-    return run_pixel_op(torch.stack(pictures), steps)
+def _run_steps(job: Job, passes: Passes, at: ndarray, pictures: list[Tensor]) -> ndarray:
+    """Run what follows each of these passes. Returns the positions that have not failed."""
+    steps, thens = job.programs.steps, passes.then.astype(int).tolist()
+    shapes, is_sound = np.column_stack([passes.outputs, passes.size]), np.ones(len(at), bool)
+    # A user's function may fail, and must fail only its own sample.
+    kinds = (
+        (then, *shape, number * (then >= 0 and isinstance(steps[then], Call)))
+        for number, (then, shape) in enumerate(zip(thens, shapes.tolist(), strict=True))
+    )
+    for alike in _calls(kinds, shapes, pictures[0]):
+        if (then := thens[alike[0]]) >= 0:
+            step = take(steps[then], passes.then_row[alike].astype(int))
+            pixels = torch.stack(
+                [picture.permute(2, 0, 1) for picture in picked(pictures, at[alike])]
+            )
+            try:
+                _keep(pictures, at[alike], step.run(pixels))
+            except BadSample as problem:
+                job.results.failures.setdefault(int(job.rows[at[alike[0]]]), problem)
+                is_sound[alike] = False
+    return at[is_sound]
 
 
-def _resample(pictures: Sequence[Tensor], steps: Sequence[Resample], dtype: torch.dtype) -> Tensor:
+def _resample(pictures: list[Tensor], passes: Passes, label_type: torch.dtype | bool) -> Tensor:
     finite = not pictures[0].is_floating_point()
-    resized = middles(pictures, steps)
-    pixels = (warp(resized, steps, finite) if steps[0].matrix else torch.stack(resized)).to(dtype)
-    colours = [step.colour for step in steps if step.colour]
-    if colours:
-        pixels = _recolour(pixels, colours)
-    paint(pixels, steps, finite)
+    resized = middles(pictures, passes)
+    pixels = torch.stack(resized) if passes.sampling[0] == COPY else warp(resized, passes, finite)
+    pixels = pixels.to(label_type) if label_type else _recolour(pixels.float(), passes)
+    paint(pixels, passes, finite)
     return pixels
 
 
-def _recolour(pixels: Tensor, colours: Sequence[Colour]) -> Tensor:
-    if colours[0].mix is None:
-        table = upload([colour[:2] for colour in colours], np.float32, pixels.device)
-        scale, offset = table[:, :, :, None, None].unbind(1)
-        return pixels.mul_(scale).add_(offset)
-    table = upload([colour.as_matrix() for colour in colours], np.float32, pixels.device)
-    *weights, mixed = table[:, :, :, None, None].unbind(2)
+def _recolour(pixels: Tensor, passes: Passes) -> Tensor:
+    inputs, outputs = pixels.shape[1], int(passes.outputs[0])
+    scale, offset = passes.scale[:, :outputs, None], passes.offset[:, :outputs, None]
+    weights = passes.mix[:, :outputs, :inputs] * scale if passes.mixed[0] else scale
+    table = upload(np.concatenate([weights, offset], 2), np.float32, pixels.device)
+    *shares, mixed = table[..., None, None].unbind(2)
+    if not passes.mixed[0]:
+        return pixels.mul_(shares[0]).add_(mixed)
     # A matrix product would be subject to the user's TF32 setting.
-    for weight, plane in zip(weights, pixels.split(1, dim=1), strict=True):
-        mixed = torch.addcmul(mixed, weight, plane)
+    for share, plane in zip(shares, pixels.split(1, dim=1), strict=True):
+        mixed = torch.addcmul(mixed, share, plane)
     return mixed

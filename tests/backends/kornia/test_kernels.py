@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from gpuaug.plan.colour import Colour
 from torch.testing import assert_close
 
 from gpuaug import GpuaugWarning
 from gpuaug.backends.kornia import KorniaBackend, fused
-from gpuaug.plan.colour import Colour
 from gpuaug.plan.ops import Fill, Quantize, crop, orientation
 from tests.backends import programs
 from tests.backends.programs import image_job, mask_job, random_jobs, rendered, resize, rotate

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from gpuaug.backends.pixels import KERNELS, run_in_torch, run_pixel_op
 from torch.testing import assert_close
 from torchvision.transforms.v2 import functional as tvf
 
-from gpuaug.backends.pixels import KERNELS, run_in_torch, run_pixel_op
 from gpuaug.plan import pixel_ops
 from gpuaug.plan.ops import PixelOp, Quantize
 from tests.backends.pixels.examples import EXAMPLES, GROUPS, REPLACED_BY_BIND

@@ -1,0 +1,269 @@
+"""The threads that read and plan tables, and give their jobs to the backend in runs of rows."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from gpuaug._machine import keep_torch_on_this_thread
+from gpuaug.backends.base import Backend
+from gpuaug.loader.batch import Batch, requests_for
+from gpuaug.loader.threads import Hold, is_compiling, join_all, start_thread
+from gpuaug.plan.rows import groups, in_tables, picked
+from gpuaug.samples.collate import collate
+from gpuaug.samples.columns import Table
+from gpuaug.samples.jobs import Job
+from gpuaug.samples.planning import Planner
+from gpuaug.samples.tracks import OpenFiles
+from gpuaug.storage.store import Request, Store
+from gpuaug.storage.types import Opened
+from gpuaug.transforms.base import Transform
+
+# Long enough for a kernel to compile, which is the longest that a thread holds a lock.
+_LONGEST_PAUSE_SECONDS = 30.0
+# A thread opens files of this many pixels before it plans them, which bounds the bytes held.
+_READ_PIXELS = 2**26
+# A run of this many pixels takes some milliseconds, which dwarfs the Python around it.
+_RUN_PIXELS = 2**20
+_COSTLY_ROWS = 8
+
+_pools: weakref.WeakSet[RenderPool] = weakref.WeakSet()
+
+
+class RenderThread:
+    """One thread, and the `rows` of a `batch` that it works on, perhaps `reading` a file."""
+
+    thread: threading.Thread
+
+    def __init__(self) -> None:
+        self.busy = threading.Lock()
+        self.batch: Batch | None = None
+        self.rows: Sequence[int] = ()
+        self.reading: Request | None = None
+
+
+Task = Callable[[RenderThread], None]
+
+
+class RenderPool:
+    """Takes the earliest rows of the earliest batch first.
+
+    With `collates_to` it also collates, which the user then need not wait for. It begins once the
+    card has passed the events `after`, since the user's steps may read what that work computes.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: Store,
+        transform: Transform | None,
+        dtype: torch.dtype,
+        collates_to: torch.memory_format | None,
+        after: Sequence[torch.cuda.Event],
+    ) -> None:
+        self._backend, self._store, self._collates_to = backend, store, collates_to
+        self._transform, self._dtype, self._after = transform, dtype, after
+        self.hold = Hold()
+        # No PriorityQueue: the garbage collector may close a pass while its lock is held.
+        self._tasks: list[tuple[int, int, int, Batch, Sequence[int], Task]] = []
+        self._tokens: SimpleQueue[bool] = SimpleQueue()
+        self._serials = itertools.count()
+        self._is_closed = False
+        self.threads: list[RenderThread] = []
+        _pools.add(self)
+
+    def start_threads(self, count: int) -> None:
+        """Apart from construction, so that an interrupt here leaves a pool that can be stopped."""
+        for _ in range(count):
+            own = RenderThread()
+            own.thread = start_thread("render", self._serve, own)
+            self.threads.append(own)
+
+    def start(self, batch: Batch) -> None:
+        assert batch.fetched is not None
+        batch.is_started, batch.serial = True, next(self._serials)
+        batch.work = self._backend.begin()
+        tasks: list[tuple[Sequence[int], Task]] = []
+        for table in batch.fetched.tables:
+            rows = span = len(table.rows)
+            if table.is_costly or (self._transform and self._transform._is_costly):
+                span = min(_COSTLY_ROWS, math.ceil(rows / len(self.threads)))
+            for start in range(0, rows, span):
+                positions = list(range(start, min(rows, start + span)))
+                tasks.append(
+                    (table.rows[start : start + span], partial(self._plan, table, positions))
+                )
+        batch.is_done = not tasks
+        self._submit(batch, tasks)
+
+    def _submit(self, batch: Batch, tasks: list[tuple[Sequence[int], Task]]) -> None:
+        batch.count_tasks(len(tasks))
+        for rows, task in tasks:
+            heapq.heappush(
+                self._tasks, (batch.serial, rows[0], next(self._serials), batch, rows, task)
+            )
+            self._tokens.put(True)
+
+    def _serve(self, own: RenderThread) -> None:
+        keep_torch_on_this_thread()
+        while self._tokens.get() and not self._is_closed:
+            self.hold.sit_out()
+            with own.busy:
+                self._run(own, *heapq.heappop(self._tasks)[3:])
+                own.batch = own.reading = None
+        self._tokens.put(False)  # For the next thread.
+
+    def _run(self, own: RenderThread, batch: Batch, rows: Sequence[int], task: Task) -> None:
+        began, fetched = perf_counter(), batch.fetched
+        if fetched is None:  # Its pass has been closed.
+            return
+        own.batch, own.rows = batch, rows
+        try:
+            for event in self._after:
+                event.synchronize()
+            self._after = ()
+            task(own)
+            batch.task_seconds.append(perf_counter() - began)
+        except BaseException as error:
+            fetched.error = error
+        del task
+        if not batch.count_tasks(-1):
+            own.rows = ()
+            self._finish(batch)
+        batch.drop_errors_if_released(fetched)
+
+    def _plan(self, table: Table, positions: list[int], own: RenderThread) -> None:
+        batch = own.batch
+        assert batch is not None and batch.fetched is not None
+        keys, extend = batch.fetched.keys, self._transform and self._transform._extend
+        files = self._open(own, batch, table, positions) if table.has_files else {}
+        opened = list(files) if table.has_files else positions
+        own.rows, own.reading = picked(table.rows, opened), None
+
+        def jobs(part: list[int]) -> list[Job]:
+            own_keys = picked(keys, picked(table.rows, part))
+            planner = Planner(table, part, own_keys, [files.get(at, {}) for at in part])
+            return planner.jobs(extend, self._dtype)
+
+        def fail(position: int, error: Exception) -> None:
+            table.results.failures[table.rows[position]] = error
+
+        runs = [run for planned in in_tables(opened, jobs, fail) for run in self._runs(planned)]
+        self._submit(batch, [(run[0].rows.tolist(), partial(_render, run)) for run in runs])
+
+    def _open(
+        self, own: RenderThread, batch: Batch, table: Table, positions: list[int]
+    ) -> dict[int, OpenFiles]:
+        """The files of the first of `positions`. The rest become a task of their own."""
+        files, pixels, last = {}, 0, perf_counter()
+        for done, position in enumerate(positions):
+            if pixels > _READ_PIXELS:
+                rest = positions[done:]
+                self._submit(batch, [(picked(table.rows, rest), partial(self._plan, table, rest))])
+                break
+            own.rows, opened = (row := table.rows[position],), {}
+            requests = batch.requests[row] or requests_for(table, position, self._store)
+            try:
+                for key, own.reading in requests.items():
+                    opened[key] = source = own.reading.open()
+                    pixels += _to_decode(source)
+                files[position] = opened
+            except Exception as error:
+                table.results.failures[row] = error
+            batch.read_seconds[row], last = (now := perf_counter()) - last, now
+        return files
+
+    def _runs(self, jobs: list[Job]) -> list[list[Job]]:
+        """Jobs for the same rows, cut into runs that are worth a thread's while."""
+        if not jobs:
+            return []
+        pixels = sum(np.array(list(map(_to_decode, job.sources))) for job in jobs) + np.ones(1)
+        has_steps = any(job.programs.steps for job in jobs)
+        if self._backend.name == "cpu":
+            pixels += sum(job.programs.passes.middle.prod(2).sum(1) for job in jobs)
+        count = math.ceil((total := pixels.sum()) / _RUN_PIXELS)
+        if count == 1 and not has_steps:
+            return [jobs]
+        middles = (pixels.cumsum() - pixels / 2) * max(count, len(self.threads)) // total
+        return [
+            [job.take(np.array(at)) for job in jobs] for at in groups(middles.tolist()).values()
+        ]
+
+    def _finish(self, batch: Batch) -> None:
+        began, work, fetched = perf_counter(), batch.work, batch.fetched
+        if work is None or fetched is None:
+            return
+        try:
+            work.finish()
+            if self._collates_to is not None:
+                batch.hand_over()
+        except BaseException as error:
+            fetched.error = error
+        batch.finish_seconds = (finished := perf_counter()) - began
+        is_whole = not (fetched.failures or fetched.error or batch.order.is_spare)
+        if self._collates_to is not None and is_whole:
+            # Whatever fails here fails again on the iterating thread, which reports it.
+            with contextlib.suppress(Exception):
+                fetched.collated = collate(batch.samples, fetched.indices, self._collates_to)
+                fetched.is_collated = True
+                batch.results.clear()
+            batch.collate_seconds = perf_counter() - finished
+        batch.is_done = True
+        batch.bell.put(None)
+
+    def is_compiling(self) -> bool:
+        return any(is_compiling(own.thread.ident) for own in self.threads)
+
+    def stop(self) -> None:
+        self._is_closed = True
+        _pools.discard(self)
+        self._tokens.put(False)
+
+    def join(self, patience: float) -> None:
+        join_all([own.thread for own in self.threads], patience)
+
+
+def _to_decode(source: Opened) -> int:
+    return 0 if source.is_decoded else source.header.height * source.header.width
+
+
+def _render(jobs: list[Job], own: RenderThread) -> None:
+    work, rows = own.batch and own.batch.work, jobs[0].rows.tolist()
+
+    def add(positions: list[int]) -> None:
+        for job in jobs if work else ():
+            assert work is not None
+            work.add(job if len(positions) == len(job) else job.take(np.array(positions)))
+
+    def fail(position: int, error: Exception) -> None:
+        jobs[0].results.failures[rows[position]] = error
+
+    in_tables(list(range(len(rows))), add, fail)
+
+
+@contextlib.contextmanager
+def rendering_paused() -> Iterator[None]:
+    """Hold every pool between tasks, so that a fork copies no lock in a held state."""
+    deadline = time.monotonic() + _LONGEST_PAUSE_SECONDS
+    with contextlib.ExitStack() as held:
+        for own in [own for pool in list(_pools) for own in pool.threads]:
+            if own.busy.acquire(timeout=max(0.0, deadline - time.monotonic())):
+                held.callback(own.busy.release)
+        yield
+
+
+def forget_pools() -> None:
+    """In a forked child, which has none of their threads."""
+    _pools.clear()

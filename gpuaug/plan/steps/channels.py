@@ -1,0 +1,232 @@
+"""Steps that mix an image's channels."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy import float32, ndarray
+from torch import Tensor
+
+from gpuaug._jit import helper, kernel
+from gpuaug.device.uploads import upload
+from gpuaug.plan.ops import Colour, PixelOp
+from gpuaug.plan.steps.common import ONE, beside, check_grey_or_rgb, clamped, flat
+
+LUMA = (0.2989, 0.587, 0.114)
+"""The shares of red, green and blue in grey."""
+
+ADJUSTMENTS = ("brightness", "contrast", "saturation", "hue")
+BRIGHTNESS, CONTRAST, SATURATION, HUE, IDLE = range(5)
+
+_RED, _GREEN, _BLUE = map(float32, LUMA)
+_LANES = 256
+
+
+@dataclass(frozen=True)
+class Grey(PixelOp):
+    """Luminance, repeated in `channels`; None keeps the image's number of channels."""
+
+    channels: int | None
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp | None:
+        check_grey_or_rgb("Grayscale", channels)
+        return None if channels == 1 == self.channels_after(channels) else self
+
+    def channels_after(self, channels: int) -> int:
+        return self.channels or channels
+
+    def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
+        shares = LUMA if channels == 3 else (1.0,)
+        return [(True, Colour((1.0,), mix=(shares,) * self.channels_after(channels)))]
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        return _luminance(pixels).repeat(1, self.channels_after(pixels.shape[1]), 1, 1)
+
+
+@dataclass(frozen=True)
+class GreyToRgb(PixelOp):
+    """Three channels for an image with one. It reaches a backend as a `Grey`."""
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp | None:
+        if channels < 3:
+            check_grey_or_rgb("RGB", channels)
+        return Grey(3) if channels == 1 else None
+
+
+@dataclass(frozen=True)
+class Shuffle(PixelOp):
+    """A permutation of however many channels there are, which each row's seed decides."""
+
+    seeds: ndarray
+
+    def _sources(self, channels: int) -> ndarray:
+        orders = (
+            random.Random(seed).sample(range(channels), channels) for seed in self.seeds.tolist()
+        )
+        return np.array(list(orders))
+
+    def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
+        return [(True, Colour((1.0,), mix=np.eye(channels)[self._sources(channels)]))]
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        sources = upload(self._sources(pixels.shape[1]), np.int64, pixels.device)
+        return pixels.gather(1, sources[:, :, None, None].expand_as(pixels))
+
+
+@dataclass(frozen=True)
+class Jitter(PixelOp):
+    """(N, K) `kinds` of adjustment with their `factors`: each at most once, clamped one by one.
+
+    They are one step so that samples which drew different orders still run as one batch.
+    """
+
+    kinds: ndarray
+    factors: ndarray
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp:
+        check_grey_or_rgb("A change of brightness, contrast, saturation or hue", channels)
+        if channels == 3:
+            return self
+        return Jitter(np.where(self.kinds < SATURATION, self.kinds, IDLE), self.factors)
+
+    def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
+        kinds, factors = self.kinds, self.factors
+        is_linear = (((kinds % 2 == 0) & (factors <= 1)) | (kinds == IDLE)).all(1)
+        if not is_linear.any():
+            return []
+        scale, kept = (np.where(kinds == k, factors, 1).prod(1) for k in (BRIGHTNESS, SATURATION))
+        mix = (1 - kept)[:, None, None] * LUMA + kept[:, None, None] * np.eye(3)
+        return [
+            (is_linear & (kept == 1), Colour(scale[:, None])),
+            (is_linear & (kept != 1), Colour(scale[:, None], mix=mix)),
+        ]
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        _jitter(flat(image), self.kinds[row].astype(np.int64), self.factors[row].astype(float32))
+        return image
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        """Every order fits the same slots: some blends, one turn of hue, and some more blends."""
+        is_hue = self.kinds == HUE
+        is_late = is_hue.cumsum(1) > 0
+        early, late = (self._blends(part & ~is_hue) for part in (~is_late, is_late))
+        turns, is_turned = (self.factors * is_hue).sum(1), is_hue.any(1)
+        turn, turned, *shares = beside(pixels, turns, is_turned, *early, *late).split(1, 1)
+        for at, blends in enumerate(early):
+            pixels = _blend_in_torch(pixels, blends, shares[4 * at : 4 * at + 4])
+        if is_turned.all():
+            pixels = _turn_in_torch(pixels, turn)
+        elif is_turned.any():
+            pixels = torch.where(turned > 0, _turn_in_torch(pixels, turn), pixels)
+        for at, blends in enumerate(late, len(early)):
+            pixels = _blend_in_torch(pixels, blends, shares[4 * at : 4 * at + 4])
+        return pixels if shares or is_turned.any() else pixels.clone()
+
+    def _blends(self, chosen: ndarray) -> ndarray:
+        """(K, N, 4): the shares of the pixel, its grey and the mean grey; and the least result."""
+        chosen = chosen & (self.kinds != IDLE)
+        blends = np.tile((1.0, 0.0, 0.0, -np.inf), (chosen.sum(1).max(), len(chosen), 1))
+        own, kinds = self.factors[chosen], self.kinds[chosen]
+        shares = own, (1 - own) * (kinds == SATURATION), (1 - own) * (kinds == CONTRAST), 0 * own
+        blends[chosen.cumsum(1)[chosen] - 1, chosen.nonzero()[0]] = np.column_stack(shares)
+        return blends
+
+
+def _blend_in_torch(pixels: Tensor, blends: ndarray, shares: list[Tensor]) -> Tensor:
+    own, of_grey, of_mean, least = shares
+    if blends[:, 1:3].any():
+        luminance = _luminance(pixels)
+        rest = torch.addcmul(luminance.mean((2, 3), keepdim=True) * of_mean, luminance, of_grey)
+        blended = torch.addcmul(rest, pixels, own)
+    else:
+        blended = pixels * own
+    return blended.clamp_(least, 1 - least)
+
+
+def _luminance(pixels: Tensor) -> Tensor:
+    if pixels.shape[1] == 1:
+        return pixels
+    red, green, blue = pixels.split(1, dim=1)
+    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+
+
+def _turn_in_torch(pixels: Tensor, turn: Tensor) -> Tensor:
+    """A turn in HSV keeps each pixel's least and greatest values, so it needs no round trip."""
+    red, green, blue = pixels.split(1, dim=1)
+    least, most = torch.aminmax(pixels, dim=1, keepdim=True)
+    spread = most - least
+    not_red = torch.where(most == green, blue - red + 2 * spread, red - green + 4 * spread)
+    sixths = torch.where(most == red, green - blue, not_red) / spread.clamp_min(1e-20)
+    primaries = torch.arange(3, device=pixels.device).view(1, 3, 1, 1) * 2
+    # A channel is at its greatest within one sixth of its primary, and least beyond two.
+    from_opposite = (sixths + (6 * turn - primaries)).remainder_(6).sub_(3).abs_()
+    return torch.addcmul(least, spread, from_opposite.sub_(1).clamp_(0, 1)).clamp_(0, 1)
+
+
+@kernel
+def _jitter(planes: ndarray, kinds: ndarray, factors: ndarray) -> None:
+    for at in range(len(kinds)):
+        if kinds[at] == HUE:
+            _turn(planes[0], planes[1], planes[2], factors[at])
+        elif kinds[at] == SATURATION:
+            _saturate(planes[0], planes[1], planes[2], factors[at])
+        elif kinds[at] != IDLE:
+            mean = 0.0
+            for channel in range(len(planes) if kinds[at] == CONTRAST else 0):
+                mean += _mean(planes[channel]) * (LUMA[channel] if len(planes) == 3 else 1.0)
+            _stretch(planes.reshape(-1), factors[at], float32(mean * (1 - factors[at])))
+
+
+@helper
+def _mean(values: ndarray) -> float:
+    """Summed in lanes, since the compiler may not reorder one running sum."""
+    lanes = np.zeros(_LANES, float32)
+    for start in range(0, len(values), _LANES):
+        chunk = values[start : start + _LANES]
+        for at in range(len(chunk)):
+            lanes[at] += chunk[at]
+    total = 0.0
+    for lane in lanes:
+        total += float(lane)
+    return total / len(values)
+
+
+@helper
+def _stretch(values: ndarray, gain: float32, offset: float32) -> None:
+    for at in range(len(values)):
+        values[at] = clamped(values[at] * gain + offset, ONE)
+
+
+@helper
+def _saturate(reds: ndarray, greens: ndarray, blues: ndarray, own: float32) -> None:
+    for at in range(len(reds)):
+        red, green, blue = reds[at], greens[at], blues[at]
+        grey = (red * _RED + green * _GREEN + blue * _BLUE) * (ONE - own)
+        reds[at] = clamped(red * own + grey, ONE)
+        greens[at] = clamped(green * own + grey, ONE)
+        blues[at] = clamped(blue * own + grey, ONE)
+
+
+@helper
+def _channel(sixths: float32, least: float32, spread: float32) -> float32:
+    wrapped = sixths - float32(6) * np.floor(sixths * float32(1 / 6))
+    return clamped(least + spread * clamped(abs(wrapped - float32(3)) - ONE, ONE), ONE)
+
+
+@helper
+def _turn(reds: ndarray, greens: ndarray, blues: ndarray, turn: float32) -> None:
+    for at in range(len(reds)):
+        red, green, blue = reds[at], greens[at], blues[at]
+        most, least = (red if red > green else green), (red if red < green else green)
+        most, least = (most if most > blue else blue), (least if least < blue else blue)
+        spread = most - least
+        as_green, as_blue = blue - red + float32(2) * spread, red - green + float32(4) * spread
+        angle = as_green if most == green else as_blue
+        angle = green - blue if most == red else angle
+        sixths = angle / (spread + float32(1e-20)) + float32(6) * turn
+        reds[at] = _channel(sixths, least, spread)
+        greens[at] = _channel(sixths - float32(2), least, spread)
+        blues[at] = _channel(sixths - float32(4), least, spread)

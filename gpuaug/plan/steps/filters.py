@@ -1,0 +1,126 @@
+"""Steps that look at a pixel's neighbours."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import float32, ndarray
+from torch import Tensor
+from torch.nn import functional
+
+from gpuaug._jit import helper, kernel
+from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.steps.common import ONE, beside, check_grey_or_rgb, clamped
+
+_NEGLIGIBLE_TAP = 1e-8
+
+
+@dataclass(frozen=True)
+class Blur(PixelOp):
+    """A Gaussian blur with reflected borders, in a window whose sides are odd."""
+
+    width: int
+    height: int
+    sigmas: ndarray
+
+    def _taps(self, sigmas: ndarray) -> list[ndarray]:
+        """Across, and down."""
+        offsets = (np.arange(count) - count // 2 for count in (self.width, self.height))
+        weights = (np.exp(-0.5 * (at / sigmas[..., None]) ** 2) for at in offsets)
+        return [taps / taps.sum(-1, keepdims=True) for taps in weights]
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        from kornia.filters import filter2d_separable
+
+        taps = beside(pixels, *self._taps(self.sigmas)).flatten(1)
+        across, down = taps.split((self.width, self.height), dim=1)
+        return filter2d_separable(pixels.contiguous(), across, down, border_type="reflect")
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        across, down = (
+            t[t > _NEGLIGIBLE_TAP].astype(float32) for t in self._taps(self.sigmas[row])
+        )
+        if len(across) // 2 >= image.shape[2] or len(down) // 2 >= image.shape[1]:
+            raise ValueError(f"{self} would read outside an image of shape {image.shape}.")
+        _blur(image, out := np.empty_like(image), across, down)
+        return out
+
+
+@helper
+def _reflected(position: int, length: int) -> int:
+    return length - 1 - abs(length - 1 - abs(position))
+
+
+@helper
+def _add_scaled(total: ndarray, values: ndarray, weight: float32) -> None:
+    for at in range(len(total)):
+        total[at] += values[at] * weight
+
+
+@kernel
+def _blur(planes: ndarray, out: ndarray, across: ndarray, down: ndarray) -> None:
+    channels, height, width = planes.shape
+    margin = len(across) // 2
+    line = np.empty(width + 2 * margin, float32)
+    middle = line[margin : margin + width]
+    for channel in range(channels):
+        for y in range(height):
+            middle[:] = 0
+            for tap in range(len(down)):
+                source = planes[channel, _reflected(y + tap - len(down) // 2, height)]
+                _add_scaled(middle, source, down[tap])
+            for x in range(1, margin + 1):
+                line[margin - x], line[margin + width - 1 + x] = middle[x], middle[width - 1 - x]
+            target = out[channel, y]
+            target[:] = 0
+            for tap in range(len(across)):
+                _add_scaled(target, line[tap:], across[tap])
+
+
+@dataclass(frozen=True)
+class Sharpen(PixelOp):
+    """Move away from a 3x3 blur by `factors`, with 1 for no change. The outermost pixels stay."""
+
+    factors: ndarray
+
+    @property
+    def pulls(self) -> ndarray:
+        """The share of the way to the 3x3 mean. Pillow's blur weighs the centre 5, the rest 1."""
+        return (1 - self.factors) * 9 / 13
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp:
+        check_grey_or_rgb("A change of sharpness", channels)
+        return self
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        if min(pixels.shape[2:]) < 3:
+            return pixels.clone()
+        inner = pixels.narrow(2, 1, pixels.shape[2] - 2).narrow(3, 1, pixels.shape[3] - 2)
+        change = functional.avg_pool2d(pixels, 3, stride=1).sub_(inner)
+        change.mul_(beside(pixels, self.pulls))
+        return functional.pad(change, (1, 1, 1, 1)).add_(pixels).clamp_(0, 1)
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        if min(image.shape[1:]) < 3:
+            return image
+        _sharpen(image, out := np.empty_like(image), float32(self.pulls[row]))
+        return out
+
+
+@kernel
+def _sharpen(planes: ndarray, out: ndarray, pull: float32) -> None:
+    channels, height, width = planes.shape
+    sums = np.empty(width, float32)
+    for channel in range(channels):
+        for y in range(height):
+            row, target = planes[channel, y], out[channel, y]
+            for x in range(width):
+                target[x] = clamped(row[x], ONE)
+            if 0 < y < height - 1:
+                above, below = planes[channel, y - 1], planes[channel, y + 1]
+                for x in range(width):
+                    sums[x] = above[x] + row[x] + below[x]
+                for x in range(width - 2):
+                    mean, value = (sums[x] + sums[x + 1] + sums[x + 2]) / float32(9), row[x + 1]
+                    target[x + 1] = clamped(value + (mean - value) * pull, ONE)

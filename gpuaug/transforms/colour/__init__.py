@@ -1,0 +1,1 @@
+"""Transforms that change values. They act on images alone."""

@@ -1,0 +1,1 @@
+"""Transforms that move pixels, and with them masks, boxes and points."""

@@ -1,0 +1,1 @@
+"""Transforms that mix the samples of a finished batch."""

@@ -1,0 +1,1 @@
+"""Other libraries' pipelines, as gpuaug's transforms."""

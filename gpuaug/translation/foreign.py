@@ -1,0 +1,85 @@
+"""Runs a step that has no translation as it is, on pixels computed for it on the CPU."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from gpuaug._errors import BadSample, Misuse, warn_once
+from gpuaug.plan.steps.function import Portable
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.tracks import Plan
+from gpuaug.transforms.base import Transform
+from gpuaug.translation import conversion
+from gpuaug.translation.seeding import seeded
+
+
+def is_torchvisions_own(kind: type) -> bool:
+    """False for a subclass, which may override anything."""
+    return kind.__module__.startswith("torchvision.transforms.")
+
+
+class Foreign(Transform):
+    """Any callable, in its place. torchvision's v2 transforms are given all the leaves."""
+
+    _is_costly = True
+
+    def __init__(self, step: Any, why: str) -> None:
+        self.name, self._step = _name_of(step), Portable(step)
+        v2 = sys.modules.get("torchvision.transforms.v2")
+        self._is_v2 = v2 is not None and isinstance(step, v2.Transform)
+        is_lambda = hasattr(step, "lambd")
+        self._draws_from_torch_only = is_torchvisions_own(type(step)) and not is_lambda
+        # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
+        self._takes_targets = self._is_v2 and not is_lambda
+        warn_once(
+            f"{self.name} {why}, so it runs as it is: on the CPU, one sample at a time, with the "
+            "steps before it. To keep the work on the device, use gpuaug.transforms.Lambda for a "
+            "function of pixels, or derive from gpuaug.transforms.Geometric."
+        )
+
+    def _extend(self, plan: Plan) -> None:
+        tracks = [track.take(plan.rows) for track in plan.tracks]
+        if not self._takes_targets and (len(tracks) > 1 or not isinstance(tracks[0].leaf, Image)):
+            others = [track.leaf for track in tracks[isinstance(tracks[0].leaf, Image) :]]
+            raise Misuse(
+                f"{self.name} takes one image, and might move its pixels away from {others}. If "
+                "it only changes values, write it for a tensor and wrap it in "
+                "gpuaug.transforms.Lambda. If it moves pixels, derive it from "
+                "gpuaug.transforms.Geometric."
+            )
+        given = zip(*(conversion.give(track, self._is_v2) for track in tracks), strict=True)
+        seeds = plan.seeds().tolist()
+        results = [self._call(*row, plan.source) for row in zip(given, seeds, strict=True)]
+        try:
+            conversion.take_back(plan, tracks, results)
+        except (BadSample, TypeError) as error:
+            problem = error.problem if isinstance(error, BadSample) else error
+            raise Misuse(
+                f"what {self.name} returned is of no use: {problem}", plan.source
+            ) from error
+
+    def _call(self, given: tuple[Any, ...], seed: int, source: str | None) -> list[Any]:
+        try:
+            with seeded(seed, self._draws_from_torch_only):
+                results = self._step.function(*given)
+        except Exception as error:
+            kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
+            raise BadSample(
+                f"{self.name} raised {type(error).__name__}: {error}. It was given {kinds}; an "
+                "image is a tensor only after ToImage or ToTensor, or if it began as one.",
+                source,
+            ) from error
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        if len(results) != len(given):
+            raise Misuse(
+                f"{self.name} returned {len(results)} values for {len(given)}. To make several "
+                "images of one, use gpuaug.transforms.Views."
+            )
+        return list(map(conversion.unshared, results))
+
+
+def _name_of(step: Any) -> str:
+    if function := getattr(step, "lambd", None):
+        return f"{type(step).__name__}({_name_of(function)})"
+    return getattr(step, "__name__", None) or type(step).__name__
