@@ -82,28 +82,28 @@ class Fetcher:
         if self._is_iterable and self._stream is None:
             self._stream = iter(self._recipe.dataset)
 
-    def fetch(self, task: FetchOrder) -> Fetched:
+    def fetch(self, order: FetchOrder) -> Fetched:
         began, fetched = perf_counter(), Fetched()
         try:
-            with nested_scope(b"%b%d/fetch" % (task.key, task.start)):
-                values = (self._read_on if self._is_iterable else self._look_up)(task, fetched)
+            with nested_scope(b"%b%d/fetch" % (order.key, order.start)):
+                values = (self._read_on if self._is_iterable else self._look_up)(order, fetched)
                 self._at[0] = NO_ROW
                 if not fetched.is_end:
                     self._tabulate(values, fetched)
-                    self._collate_unless_rendered(task, fetched, values)
+                    self._collate_unless_rendered(order, fetched, values)
         except Exception as error:
             fetched = Fetched(error=error)
         self._at[0] = NO_ROW
         fetched.seconds = perf_counter() - began
         return fetched
 
-    def _look_up(self, task: FetchOrder, fetched: Fetched) -> Any:
-        fetched.indices, fetched.keys = task.indices, _keys(task.key, task.start, len(task.indices))
+    def _look_up(self, order: FetchOrder, fetched: Fetched) -> Any:
+        fetched.indices, fetched.keys = order.indices, _keys(order.key, order.start, len(order.indices))
         getitems = self._getitems
         if getitems is None:
             return self._one_by_one(self._recipe.dataset.__getitem__, fetched)
         try:
-            values = getitems(task.indices)
+            values = getitems(order.indices)
         except Exception:  # Asking for each alone finds those that are at fault.
             values = self._one_by_one(lambda index: _only(getitems([index])), fetched)
             if not fetched.failures:
@@ -122,9 +122,9 @@ class Fetcher:
                 fetched.failures[row] = failure_of(error, "__getitem__")
         return values
 
-    def _read_on(self, task: FetchOrder, fetched: Fetched) -> list[Any]:
+    def _read_on(self, order: FetchOrder, fetched: Fetched) -> list[Any]:
         first, values = self._streamed, []
-        keys = _keys(b"%bstream %d/" % (task.key, self._worker), first, len(task.indices))
+        keys = _keys(b"%bstream %d/" % (order.key, self._worker), first, len(order.indices))
         self.open()
         assert self._stream is not None
         for row, key in enumerate(keys):
@@ -164,10 +164,10 @@ class Fetcher:
         rows = [row for row in range(len(values)) if row not in fetched.failures]
         fetched.tables = in_tables(rows, table, fail)
 
-    def _collate_unless_rendered(self, task: FetchOrder, fetched: Fetched, values: Any) -> None:
+    def _collate_unless_rendered(self, order: FetchOrder, fetched: Fetched, values: Any) -> None:
         recipe = self._recipe
         fetched.has_leaves = recipe.has_transform or any(table.leaves for table in fetched.tables)
-        if fetched.has_leaves or task.is_spare or not self._only_nones_to_filter(fetched):
+        if fetched.has_leaves or order.is_spare or not self._only_nones_to_filter(fetched):
             return
         try:
             fetched.collated = recipe.collate_fn(values if recipe.is_batched else values[0])

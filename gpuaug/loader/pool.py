@@ -27,7 +27,7 @@ from gpuaug.loader.fetching import NO_ROW
 from gpuaug.loader.rendering import rendering_paused
 from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, Hold, join_all, start_thread
 from gpuaug.loader.transport import SHARED_MEMORY_REMEDY
-from gpuaug.loader.worker import NO_TICKET, ROW, STACK_SIGNAL, STOP, TICKET, Errand, Setup
+from gpuaug.loader.worker import NO_TICKET, ROW, STACK_SIGNAL, STOP, TICKET, WorkerRequest, Setup
 
 _REMEDIES = {
     "SIGKILL": "That is usually the system ending it for lack of memory: lower num_workers, "
@@ -44,7 +44,7 @@ class Worker(NamedTuple):
 
 
 class Pool:
-    """Serves any number of passes at once. One thread sends errands, and one takes the answers."""
+    """Serves any number of passes at once. One thread sends requests, and one takes the answers."""
 
     def __init__(self, setup: Setup, context: Any) -> None:
         self.setup = setup
@@ -81,8 +81,8 @@ class Pool:
     def is_sound(self) -> bool:
         return not self.is_closed and self._lost is None
 
-    def post(self, worker: int, errand: Errand | None) -> None:
-        self._outbox.put((worker, ForkingPickler.dumps(errand)))
+    def post(self, worker: int, request: WorkerRequest | None) -> None:
+        self._outbox.put((worker, ForkingPickler.dumps(request)))
 
     def _send(self) -> None:
         for worker, message in iter(self._outbox.get, None):
@@ -214,7 +214,7 @@ class PoolFeed:
             batch.worker = self._last = self._next_worker()
         ticket = next(self._pool.tickets)
         self._pool.open_tickets[ticket] = batch
-        self._pool.post(batch.worker, Errand(self._stream, ticket, batch.order, self._pipe_seed))
+        self._pool.post(batch.worker, WorkerRequest(self._stream, ticket, batch.order, self._pipe_seed))
 
     def _next_worker(self) -> int:
         in_turn = sorted(self._workers, key=lambda worker: worker <= self._last)
@@ -237,6 +237,6 @@ class PoolFeed:
         pool = self._pool
         if self._is_kept and patience > BRIEF_SECONDS and pool.is_sound:
             for worker in range(pool.setup.workers):
-                pool.post(worker, Errand(self._stream))
+                pool.post(worker, WorkerRequest(self._stream))
         else:
             pool.close(patience if pool.is_sound else 0.0)

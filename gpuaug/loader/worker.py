@@ -47,12 +47,12 @@ class Setup(NamedTuple):
         return Setup, (recipe._replace(leaves=leaves, collate_fn=collate_fn), *self[1:])  # type: ignore[arg-type]
 
 
-class Errand(NamedTuple):
-    """A task of the pass `stream`, or with no task the news that the pass is over."""
+class WorkerRequest(NamedTuple):
+    """A order of the pass `stream`, or with no order the news that the pass is over."""
 
     stream: int
     ticket: int = NO_TICKET
-    task: FetchOrder | None = None
+    order: FetchOrder | None = None
     pipe_seed: int | None = None
 
 
@@ -62,16 +62,16 @@ def serve(setup: Setup, worker: int, line: Connection, stacks: Connection, board
     problem = _initialise(setup, worker)
     fetchers: dict[int, Fetcher] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # The main process has gone.
-        while (errand := line.recv()) is not None and not state[STOP]:
-            if errand.order is None:
-                fetchers.pop(errand.stream, None)
+        while (request := line.recv()) is not None and not state[STOP]:
+            if request.order is None:
+                fetchers.pop(request.stream, None)
                 continue
-            if errand.stream not in fetchers:
-                datapipes.seed_pipe(setup.recipe.dataset, errand.pipe_seed)
-                fetchers[errand.stream] = Fetcher(setup.recipe, state, worker)
-            state[TICKET] = errand.ticket
-            fetched = problem or fetchers[errand.stream].fetch(errand.order)
-            line.send_bytes(transport.pack(errand.ticket, fetched, worker))
+            if request.stream not in fetchers:
+                datapipes.seed_pipe(setup.recipe.dataset, request.pipe_seed)
+                fetchers[request.stream] = Fetcher(setup.recipe, state, worker)
+            state[TICKET] = request.ticket
+            fetched = problem or fetchers[request.stream].fetch(request.order)
+            line.send_bytes(transport.pack(request.ticket, fetched, worker))
             state[TICKET] = NO_TICKET
             fetched.failures.clear()  # Their tracebacks hold frames that hold them in turn.
             del fetched
@@ -96,7 +96,7 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _initialise(setup: Setup, worker: int) -> Fetched | None:
-    """Seed and set up as torch's workers do. Returns the answer to every task if that fails."""
+    """Seed and set up as torch's workers do. Returns the answer to every order if that fails."""
     seed, dataset = setup.base_seed + worker, setup.recipe.dataset
     torch.set_num_threads(1)
     random.seed(seed)
