@@ -8,7 +8,7 @@ device. "files" decodes in every epoch, from the page cache. "cached" starts fro
 gpuaug's `cache="ram"` or `"device"`, and arrays in memory for the peers. gpuaug has its default
 arguments; each module of `benchmarks.peers` says how that peer is set up.
 
-`gpuaug.cli.benchmarking.race` describes the timing. CPU time includes the workers'. The first
+`gpuaug.bench.comparison` describes the timing. CPU time includes the workers'. The first
 batch is timed from building the loader, after imports. Peak memory is the host's: the process's
 resident peak, torch's own libraries included, plus what each worker held of its own.
 """
@@ -24,10 +24,11 @@ from typing import Any
 
 from benchmarks import inputs, targets
 from gpuaug._machine import usable_cores
-from gpuaug.cli.benchmarking import options, report
-from gpuaug.cli.benchmarking.contenders import SKIMAGE, TORCHVISION, Contender, ours
-from gpuaug.cli.benchmarking.race import Result, race
-from gpuaug.cli.benchmarking.workloads import WORKLOADS, Task
+from gpuaug.bench import report
+from gpuaug.bench.comparison import Result, compare
+from gpuaug.bench.contenders import SKIMAGE, TORCHVISION, Contender, ours
+from gpuaug.bench.workloads import WORKLOADS, Case
+from gpuaug.cli import options
 
 
 def _albumentations(cached: bool) -> Contender:
@@ -97,9 +98,9 @@ def _chosen(arguments: argparse.Namespace) -> list[Contender]:
     ]
 
 
-def _describe(task: Task) -> dict[str, Any]:
-    sizes = [Path(files[0]).stat().st_size for files in task.samples]
-    return {"files": len(sizes), "mean_bytes": statistics.mean(sizes), "batch": task.batch_size}
+def _describe(case: Case) -> dict[str, Any]:
+    sizes = [Path(files[0]).stat().st_size for files in case.samples]
+    return {"files": len(sizes), "mean_bytes": statistics.mean(sizes), "batch": case.batch_size}
 
 
 def _table(results: Sequence[Result]) -> str:
@@ -134,15 +135,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, described = [], {}
     for workload in dict.fromkeys(arguments.workload):
         batch_size = arguments.batch_size or WORKLOADS[workload].batch_size
-        task = Task(workload, inputs.samples_for(workload, arguments), batch_size, usable_cores())
-        facts = described[workload] = _describe(task)
-        new = race(
-            _chosen(arguments), task, arguments.rounds, arguments.seconds, arguments.pictures
+        case = Case(workload, inputs.samples_for(workload, arguments), batch_size, usable_cores())
+        facts = described[workload] = _describe(case)
+        new = compare(
+            _chosen(arguments), case, arguments.rounds, arguments.seconds, arguments.pictures
         )
         print(f"`{workload}`: {facts['files']} files of {facts['mean_bytes'] / 1e6:.2f} MB\n")
         print(_table(new), end="\n\n", flush=True)
         results += new
-    compared = targets.compare(results)
+    compared = targets.assess(results)
     print(targets.table(compared), "", *report.reasons(results), sep="\n")
     if arguments.json:
         summary = {"machine": machine, "real_data": bool(arguments.data), "inputs": described}

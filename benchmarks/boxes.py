@@ -22,7 +22,8 @@ from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.cli.benchmarking import options, report
+from gpuaug.bench import report
+from gpuaug.cli import options
 
 MOST_TIMES_TORCHVISION = 10
 _CANVAS, _DEGREES, _SAMPLES = (480, 640), 30, 16

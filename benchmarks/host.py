@@ -25,11 +25,12 @@ import torch
 
 from benchmarks import inputs
 from gpuaug._machine import usable_cores
-from gpuaug.cli.benchmarking import options, report
-from gpuaug.cli.benchmarking.contenders import ours
-from gpuaug.cli.benchmarking.loaders import gpuaug_transform, leaves
-from gpuaug.cli.benchmarking.race import race
-from gpuaug.cli.benchmarking.workloads import WORKLOADS, Task
+from gpuaug.bench import report
+from gpuaug.bench.comparison import compare
+from gpuaug.bench.contenders import ours
+from gpuaug.bench.loaders import gpuaug_transform, leaves
+from gpuaug.bench.workloads import WORKLOADS, Case
+from gpuaug.cli import options
 from gpuaug.samples.collate import collate
 from gpuaug.samples.columns import mark
 from gpuaug.samples.planning import plan_sample
@@ -78,11 +79,11 @@ def _place(jobs: list[list[Any]]) -> None:
             job.batch, job.row = batch, row
 
 
-def host_cost(task: Task, seconds: float) -> dict[str, Any]:
+def host_cost(case: Case, seconds: float) -> dict[str, Any]:
     """Each stage's seconds per sample in the median batch."""
-    transform, store = gpuaug_transform(task.workload), Store(None, torch.device("cpu"))
-    stream = itertools.cycle(task.samples)
-    batches = (list(itertools.islice(stream, task.batch_size)) for _ in itertools.count())
+    transform, store = gpuaug_transform(case.workload), Store(None, torch.device("cpu"))
+    stream = itertools.cycle(case.samples)
+    batches = (list(itertools.islice(stream, case.batch_size)) for _ in itertools.count())
     try:
         _time_batch(next(batches), transform, store, 0)
         timed: list[dict[str, float]] = []
@@ -101,9 +102,9 @@ def host_cost(task: Task, seconds: float) -> dict[str, Any]:
     }
 
 
-def second_start(task: Task) -> float:
+def second_start(case: Case) -> float:
     for _ in range(2):  # The first compiles whatever is not on disk yet.
-        (result,) = race([ours("auto", "cpu")], task, rounds=0, seconds=1e-3)
+        (result,) = compare([ours("auto", "cpu")], case, rounds=0, seconds=1e-3)
     if result.first_batch_seconds is None:
         raise SystemExit(f"gpuaug did not start: {result.not_measured}")
     return result.first_batch_seconds
@@ -120,9 +121,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     costs, rows = {}, []
     for workload in arguments.workload:
         samples = inputs.samples_for(workload, arguments)
-        task = Task(workload, samples, WORKLOADS[workload].batch_size, usable_cores())
-        cost = costs[workload] = host_cost(task, arguments.seconds)
-        start = cost["second_start_seconds"] = None if arguments.no_start else second_start(task)
+        case = Case(workload, samples, WORKLOADS[workload].batch_size, usable_cores())
+        cost = costs[workload] = host_cost(case, arguments.seconds)
+        start = cost["second_start_seconds"] = None if arguments.no_start else second_start(case)
         row = [workload, *(f"{1e6 * each:,.1f}" for each in cost["seconds_per_sample"].values())]
         row += [
             f"{cost['share']:.1%}",

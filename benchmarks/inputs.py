@@ -21,9 +21,9 @@ import numpy as np
 import PIL.Image
 
 from gpuaug._machine import home, usable_cores
-from gpuaug.cli.benchmarking import options
-from gpuaug.cli.benchmarking.images import generate_photos, scene
-from gpuaug.cli.benchmarking.loaders import read_rgb
+from gpuaug.bench.images import generate_photos, scene
+from gpuaug.bench.loaders import read_rgb
+from gpuaug.cli import options
 
 _SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 _COUNTS = {"photos": 960, "streets": 24, "camera": 16}

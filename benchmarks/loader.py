@@ -25,8 +25,9 @@ import psutil
 import gpuaug
 from benchmarks import inputs
 from gpuaug import transforms as T
-from gpuaug.cli.benchmarking import options, report
-from gpuaug.cli.benchmarking.loaders import Mapped, gpuaug_transform, leaves
+from gpuaug.bench import report
+from gpuaug.bench.loaders import Mapped, gpuaug_transform, leaves
+from gpuaug.cli import options
 from gpuaug.datasets import ImageList
 from gpuaug.loader.recorder import Recorder
 

@@ -24,11 +24,12 @@ import torch
 import gpuaug
 from benchmarks import inputs
 from gpuaug._machine import usable_cores
-from gpuaug.cli.benchmarking import options, report
-from gpuaug.cli.benchmarking.contenders import Contender
-from gpuaug.cli.benchmarking.loaders import Mapped, in_workers
-from gpuaug.cli.benchmarking.race import race
-from gpuaug.cli.benchmarking.workloads import WORKLOADS, Epochs, Rota, Task, epochs_of
+from gpuaug.bench import report
+from gpuaug.bench.comparison import compare
+from gpuaug.bench.contenders import Contender
+from gpuaug.bench.loaders import Mapped, in_workers
+from gpuaug.bench.workloads import WORKLOADS, Case, CyclicSampler, Epochs, epochs_of
+from gpuaug.cli import options
 
 TARGET_GAIN = 10
 _SIDE = 224
@@ -52,25 +53,25 @@ def sample(migrated: bool, path: str, index: int) -> dict[str, Any]:
     return {"img": img if migrated else torch.from_numpy(img), "bb": bb - [left, top, left, top]}
 
 
-def _dataset(task: Task, migrated: bool) -> Mapped:
-    samples = [(path, index) for index, (path,) in enumerate(task.samples)]
+def _dataset(case: Case, migrated: bool) -> Mapped:
+    samples = [(path, index) for index, (path,) in enumerate(case.samples)]
     return Mapped(samples, functools.partial(sample, migrated))
 
 
-def build(task: Task, migrated: bool) -> Epochs:
-    dataset, rota = _dataset(task, migrated), Rota(len(task.samples))
+def build(case: Case, migrated: bool) -> Epochs:
+    dataset, sampler = _dataset(case, migrated), CyclicSampler(len(case.samples))
     if migrated:
-        loader = gpuaug.DataLoader(dataset, task.batch_size, sampler=rota, device="cpu")
-        epochs = epochs_of(loader, rota, task.batch_size)
+        loader = gpuaug.DataLoader(dataset, case.batch_size, sampler=sampler, device="cpu")
+        epochs = epochs_of(loader, sampler, case.batch_size)
     else:
-        epochs = in_workers(task, dataset)
+        epochs = in_workers(case, dataset)
     return lambda batches: ((batch["img"],) for batch in epochs(batches))
 
 
-def difference(task: Task) -> dict[str, Any]:
+def difference(case: Case) -> dict[str, Any]:
     """Between the two first batches, in levels of 255."""
-    before = next(iter(torch.utils.data.DataLoader(_dataset(task, False), _COMPARED)))
-    after = next(iter(gpuaug.DataLoader(_dataset(task, True), _COMPARED, device="cpu")))
+    before = next(iter(torch.utils.data.DataLoader(_dataset(case, False), _COMPARED)))
+    after = next(iter(gpuaug.DataLoader(_dataset(case, True), _COMPARED, device="cpu")))
     levels = 255 * (before["img"] - after["img"]).abs().mean((1, 2, 3))
     return {
         "pictures": len(levels),
@@ -96,14 +97,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     samples = [files for files in inputs.samples_for("photos", arguments) if _suits(files[0])]
     if not samples:
         parser.error(f"no photo is RGB and at least {_SIDE / _ZOOM[0]:.0f} pixels a side")
-    task = Task("photos", samples, arguments.batch_size, usable_cores())
+    case = Case("photos", samples, arguments.batch_size, usable_cores())
     builder, needs = "benchmarks.migration:build", ("skimage.io", "skimage.transform")
     old = Contender("scikit-image", builder, needs=needs, options={"migrated": False})
     new = Contender("gpuaug.skimage", builder, options={"migrated": True})
     if obstacle := old.obstacle():
         parser.error(obstacle)
-    pictures = difference(task)
-    results = before, after = race([old, new], task, arguments.rounds, arguments.seconds)
+    pictures = difference(case)
+    results = before, after = compare([old, new], case, arguments.rounds, arguments.seconds)
     rows = [[result.name, report.speed(result.rate), report.spread(result)] for result in results]
     print(report.table(["dataset", "images/s", "range"], rows), *report.reasons(results), sep="\n")
     if gain := report.ratio(after, before):

@@ -34,9 +34,10 @@ from tqdm import tqdm
 import gpuaug
 from benchmarks import inputs
 from gpuaug import transforms as T
-from gpuaug.cli.benchmarking import loaders, options, report
-from gpuaug.cli.benchmarking.contenders import ours
-from gpuaug.cli.benchmarking.workloads import MEAN, STD
+from gpuaug.bench import loaders, report
+from gpuaug.bench.contenders import ours
+from gpuaug.bench.workloads import MEAN, STD
+from gpuaug.cli import options
 
 CLASSES = VOID = 11
 TARGET_AGREEMENT = 0.97

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gpuaug.cli.benchmarking import report
-from gpuaug.cli.benchmarking.race import Result
-from gpuaug.cli.benchmarking.workloads import WORKLOADS
+from gpuaug.bench import report
+from gpuaug.bench.comparison import Result
+from gpuaug.bench.workloads import WORKLOADS
 
 PEER = "albumentations, cpu"
 FLOOR = "decode-alone, cpu"
@@ -26,7 +26,7 @@ def find(results: Sequence[Result], workload: str, label: str) -> Result | None:
     return next((r for r in results if (r.workload, r.label) == (workload, label)), None)
 
 
-def compare(results: Sequence[Result]) -> list[dict[str, Any]]:
+def assess(results: Sequence[Result]) -> list[dict[str, Any]]:
     """A row for each target of the workloads that were run."""
     rows = []
     for (ours, theirs), targets in _TARGETS.items():

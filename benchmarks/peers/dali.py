@@ -13,15 +13,15 @@ import PIL.Image
 import torch
 from nvidia.dali import fn, pipeline_def, types
 
-from gpuaug.cli.benchmarking import workloads as work
-from gpuaug.cli.benchmarking.workloads import Epochs, Rota, Task
+from gpuaug.bench import workloads as work
+from gpuaug.bench.workloads import Case, CyclicSampler, Epochs
 
 _QUEUE_DEPTH = 2
 
 
-def with_dali(task: Task, device: str) -> Epochs:
+def with_dali(case: Case, device: str) -> Epochs:
     card = torch.cuda.current_device() if device == "cuda" else None
-    pipeline = define(task, "cpu" if card is None else "mixed", card)
+    pipeline = define(case, "cpu" if card is None else "mixed", card)
     pipeline.build()
     is_started = False
 
@@ -38,13 +38,13 @@ def with_dali(task: Task, device: str) -> Epochs:
     return epoch
 
 
-def define(task: Task, decoder: str, card: int | None) -> Any:
-    graph = {"eval": _eval, "streets": _streets}.get(task.workload, _photos)
+def define(case: Case, decoder: str, card: int | None) -> Any:
+    graph = {"eval": _eval, "streets": _streets}.get(case.workload, _photos)
     return pipeline_def(graph)(
-        task,
+        case,
         decoder,
-        batch_size=task.batch_size,
-        num_threads=task.cores,
+        batch_size=case.batch_size,
+        num_threads=case.cores,
         device_id=card,
         prefetch_queue_depth=_QUEUE_DEPTH,
         exec_dynamic=True,
@@ -52,8 +52,8 @@ def define(task: Task, decoder: str, card: int | None) -> Any:
     )
 
 
-def _read(task: Task, column: int) -> Any:
-    files = [task.samples[index][column] for index in Rota(len(task.samples))]
+def _read(case: Case, column: int) -> Any:
+    files = [case.samples[index][column] for index in CyclicSampler(len(case.samples))]
     return fn.readers.file(files=files)[0]
 
 
@@ -62,28 +62,28 @@ def _normalized(images: Any, **options: Any) -> Any:
     return fn.crop_mirror_normalize(images, mean=mean, std=std, output_layout="CHW", **options)
 
 
-def _photos(task: Task, decoder: str) -> Any:
+def _photos(case: Case, decoder: str) -> Any:
     images = fn.decoders.image_random_crop(
-        _read(task, 0),
+        _read(case, 0),
         device=decoder,
         random_area=work.CROP_AREA,
         random_aspect_ratio=work.CROP_ASPECT,
     )
     angle = fn.random.uniform(range=(-work.PHOTO_DEGREES, work.PHOTO_DEGREES))
-    images = fn.rotate(fn.resize(images, size=task.size), angle=angle, keep_size=True, fill_value=0)
+    images = fn.rotate(fn.resize(images, size=case.size), angle=angle, keep_size=True, fill_value=0)
     return _normalized(images, mirror=fn.random.coin_flip())
 
 
-def _eval(task: Task, decoder: str) -> Any:
-    images = fn.decoders.image(_read(task, 0), device=decoder)
-    return _normalized(fn.resize(images, resize_shorter=work.EVAL_SIDE), crop=task.size)
+def _eval(case: Case, decoder: str) -> Any:
+    images = fn.decoders.image(_read(case, 0), device=decoder)
+    return _normalized(fn.resize(images, resize_shorter=work.EVAL_SIDE), crop=case.size)
 
 
-def _streets(task: Task, decoder: str) -> Any:
-    images = fn.decoders.image(_read(task, 0), device=decoder)
-    masks = fn.decoders.image(_read(task, 1), device=decoder, output_type=types.GRAY)
-    with PIL.Image.open(task.samples[0][0]) as first:
-        (width, height), (rows, columns) = first.size, task.size
+def _streets(case: Case, decoder: str) -> Any:
+    images = fn.decoders.image(_read(case, 0), device=decoder)
+    masks = fn.decoders.image(_read(case, 1), device=decoder, output_type=types.GRAY)
+    with PIL.Image.open(case.samples[0][0]) as first:
+        (width, height), (rows, columns) = first.size, case.size
     centre, zoom = (width / 2, height / 2), fn.random.uniform(range=work.STREET_ZOOM)
     angle = fn.random.uniform(range=(-work.STREET_DEGREES, work.STREET_DEGREES))
     shift = [fn.random.uniform(range=(-room, 0)) for room in (width - columns, height - rows)]
@@ -92,6 +92,6 @@ def _streets(task: Task, decoder: str) -> Any:
     forward = fn.transforms.translation(forward, offset=fn.stack(*shift))
     mirror = fn.stack(fn.random.uniform(values=(-1.0, 1.0)), types.Constant(1.0, device="cpu"))
     forward = fn.transforms.scale(forward, scale=mirror, center=(columns / 2, rows / 2))
-    warp = {"matrix": forward, "size": task.size, "inverse_map": False, "fill_value": 0}
+    warp = {"matrix": forward, "size": case.size, "inverse_map": False, "fill_value": 0}
     masks = fn.warp_affine(masks, interp_type=types.INTERP_NN, **warp)
     return _normalized(fn.warp_affine(images, **warp)), masks

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaug.cli.benchmarking.workloads import Epochs, Rota, Task
+from gpuaug.bench.workloads import Case, CyclicSampler, Epochs
 from gpuaug.storage import codecs
 from gpuaug.storage.types import Reading
 
@@ -65,19 +65,19 @@ def fastest_decoder(paths: Sequence[str], is_mask: bool) -> Decoder:
     return min(times, key=lambda decoder: min(times[decoder]))
 
 
-def decode_alone(task: Task) -> Epochs:
-    columns = zip(*task.samples, strict=True)
+def decode_alone(case: Case) -> Epochs:
+    columns = zip(*case.samples, strict=True)
     decoders = [fastest_decoder(paths, column == 1) for column, paths in enumerate(columns)]
-    rota, pool = Rota(len(task.samples)), ThreadPoolExecutor(task.cores)
+    sampler, pool = CyclicSampler(len(case.samples)), ThreadPoolExecutor(case.cores)
 
     def decode(indices: list[int]) -> tuple[list[int]]:
         for index in indices:
-            for column, path in enumerate(task.samples[index]):
+            for column, path in enumerate(case.samples[index]):
                 decoders[column](Path(path).read_bytes(), column == 1)
         return (indices,)
 
     def epoch(batches: int) -> Iterator[tuple[list[int]]]:
-        rota.length = task.batch_size
-        return pool.map(decode, [list(rota) for _ in range(batches)])
+        sampler.length = case.batch_size
+        return pool.map(decode, [list(sampler) for _ in range(batches)])
 
     return epoch

@@ -16,43 +16,43 @@ import torch
 from torch.utils.data import BatchSampler, default_collate
 from torchvision.io import decode_image
 
-from gpuaug.cli.benchmarking import workloads as work
-from gpuaug.cli.benchmarking.loaders import Mapped, in_workers
-from gpuaug.cli.benchmarking.workloads import Epochs, Rota, Task, epochs_of
+from gpuaug.bench import workloads as work
+from gpuaug.bench.loaders import Mapped, in_workers
+from gpuaug.bench.workloads import Case, CyclicSampler, Epochs, epochs_of
 
 
-def with_kornia(task: Task, device: str) -> Epochs:
+def with_kornia(case: Case, device: str) -> Epochs:
     """From files. For a GPU the workers only decode and bring images to one size."""
-    dataset = Mapped(task.samples, functools.partial(_read_and_fit, task.workload))
-    modules = _modules(task)
+    dataset = Mapped(case.samples, functools.partial(_read_and_fit, case.workload))
+    modules = _modules(case)
     if device == "cpu":
-        return in_workers(task, dataset, collate_fn=functools.partial(_finish, modules))
-    epochs, modules = in_workers(task, dataset, pin_memory=True), modules.to(device)
+        return in_workers(case, dataset, collate_fn=functools.partial(_finish, modules))
+    epochs, modules = in_workers(case, dataset, pin_memory=True), modules.to(device)
     return lambda batches: (
         _augment(modules, *(part.to(device, non_blocking=True) for part in batch))
         for batch in epochs(batches)
     )
 
 
-def on_decoded_pixels(task: Task, device: str) -> Epochs:
+def on_decoded_pixels(case: Case, device: str) -> Epochs:
     """From uint8 images that are on the device already."""
-    samples = [[part.to(device) for part in _read(*files)] for files in task.samples]
-    rota, modules = Rota(len(samples)), _modules(task).to(device)
-    indices = epochs_of(BatchSampler(rota, task.batch_size, False), rota, task.batch_size)
+    samples = [[part.to(device) for part in _read(*files)] for files in case.samples]
+    sampler, modules = CyclicSampler(len(samples)), _modules(case).to(device)
+    indices = epochs_of(BatchSampler(sampler, case.batch_size, False), sampler, case.batch_size)
 
     def epoch(batches: int) -> Iterator[Sequence[torch.Tensor]]:
         for batch in indices(batches):
-            yield _finish(modules, [_fit(task.workload, *samples[index]) for index in batch])
+            yield _finish(modules, [_fit(case.workload, *samples[index]) for index in batch])
 
     return epoch
 
 
-def _modules(task: Task) -> K.AugmentationSequential:
+def _modules(case: Case) -> K.AugmentationSequential:
     steps, keys = [], ["input"]
-    if task.workload == "streets":
+    if case.workload == "streets":
         turn = K.RandomAffine(work.STREET_DEGREES, scale=work.STREET_ZOOM, p=1)
-        steps, keys = [turn, K.RandomCrop(task.size), K.RandomHorizontalFlip()], ["input", "mask"]
-    elif task.workload != "eval":
+        steps, keys = [turn, K.RandomCrop(case.size), K.RandomHorizontalFlip()], ["input", "mask"]
+    elif case.workload != "eval":
         steps = [K.RandomRotation(work.PHOTO_DEGREES, p=1), K.RandomHorizontalFlip()]
     # In levels, which spares a pass that only divides by 255.
     normalize = K.Normalize(255 * torch.tensor(work.MEAN), 255 * torch.tensor(work.STD))

@@ -14,19 +14,19 @@ import cv2
 import numpy as np
 from albumentations.pytorch import ToTensorV2
 
-from gpuaug.cli.benchmarking import workloads as work
-from gpuaug.cli.benchmarking.loaders import Mapped, in_workers
-from gpuaug.cli.benchmarking.workloads import Epochs, Task
+from gpuaug.bench import workloads as work
+from gpuaug.bench.loaders import Mapped, in_workers
+from gpuaug.bench.workloads import Case, Epochs
 
 
-def with_albumentations(task: Task, decoded: bool = False) -> Epochs:
+def with_albumentations(case: Case, decoded: bool = False) -> Epochs:
     """With `decoded`, the workers inherit every image as an array."""
     _one_thread()
-    transform = _transform(task)
-    samples: Any = [read(*files) for files in task.samples] if decoded else task.samples
+    transform = _transform(case)
+    samples: Any = [read(*files) for files in case.samples] if decoded else case.samples
     load = functools.partial(_augment if decoded else _read_and_augment, transform)
     return in_workers(
-        task, Mapped(samples, load), worker_init_fn=functools.partial(_start_worker, transform)
+        case, Mapped(samples, load), worker_init_fn=functools.partial(_start_worker, transform)
     )
 
 
@@ -40,15 +40,15 @@ def _one_thread() -> None:
     cv2.ocl.setUseOpenCL(False)
 
 
-def _transform(task: Task) -> A.Compose:
-    if task.workload == "eval":
-        steps = [A.SmallestMaxSize(work.EVAL_SIDE), A.CenterCrop(*task.size)]
-    elif task.workload == "streets":
+def _transform(case: Case) -> A.Compose:
+    if case.workload == "eval":
+        steps = [A.SmallestMaxSize(work.EVAL_SIDE), A.CenterCrop(*case.size)]
+    elif case.workload == "streets":
         degrees = (-work.STREET_DEGREES, work.STREET_DEGREES)
         turn = A.Affine(scale=work.STREET_ZOOM, keep_ratio=True, rotate=degrees, p=1)
-        steps = [turn, A.RandomCrop(*task.size), A.HorizontalFlip()]
+        steps = [turn, A.RandomCrop(*case.size), A.HorizontalFlip()]
     else:
-        steps = [A.RandomResizedCrop(task.size), A.Rotate(work.PHOTO_DEGREES, p=1)]
+        steps = [A.RandomResizedCrop(case.size), A.Rotate(work.PHOTO_DEGREES, p=1)]
         steps += [A.HorizontalFlip()]
     return A.Compose([*steps, A.Normalize(work.MEAN, work.STD), ToTensorV2()])
 

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks import __main__ as comparison
 from benchmarks import host, inputs, migration, quality, targets
-from gpuaug.cli.benchmarking.images import generate_photos, scene
-from gpuaug.cli.benchmarking.race import Result
+from gpuaug.bench.comparison import Result
+from gpuaug.bench.images import generate_photos, scene
 
 TINY = ["--data", "none", "--files", "2", "--seconds", "0.01"]
 
@@ -43,7 +43,7 @@ def test_a_target_is_met_or_missed(ours, met):
         Result("streets", name, "cpu", False, rounds=[{"images": images, "seconds": 1}])
         for name, images in (("gpuaug", ours), ("albumentations", 100))
     ]
-    assert targets.compare(results)[0]["met"] is met
+    assert targets.assess(results)[0]["met"] is met
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from benchmarks.__main__ import CONTENDERS
-from gpuaug.cli.benchmarking import child, loaders
-from gpuaug.cli.benchmarking.workloads import MEAN, STD, Task
+from gpuaug.bench import loaders, runner
+from gpuaug.bench.workloads import MEAN, STD, Case
 
 GREEN, BLUE = 200, 90
 
@@ -33,9 +33,9 @@ def first_batch(request):
 
     def run(workload, files, batch_size):
         torch.manual_seed(0)
-        task = Task(workload, [files], batch_size, 1)
-        (batch,) = pkgutil.resolve_name(contender.builder)(task, **contender.options)(1)
-        child.check_batch(batch, task, contender.device)
+        case = Case(workload, [files], batch_size, 1)
+        (batch,) = pkgutil.resolve_name(contender.builder)(case, **contender.options)(1)
+        runner.check_batch(batch, case, contender.device)
         return levels(batch[0].cpu()), *(part.cpu() for part in batch[1:])
 
     return run
@@ -87,7 +87,7 @@ def test_street_masks_move_with_their_images(first_batch, tmp_path):
 def test_the_dali_peer_defines_a_gpu_graph(tmp_path, workload):
     pytest.importorskip("nvidia.dali")
     peer = importlib.import_module("benchmarks.peers.dali")
-    pipeline = peer.define(Task(workload, [[ramp(tmp_path, 600, 1100)] * 2], 2, 1), "mixed", None)
+    pipeline = peer.define(Case(workload, [[ramp(tmp_path, 600, 1100)] * 2], 2, 1), "mixed", None)
     pipeline.serialize()
     operators = [op._op for op in pipeline._ops]
     assert "gpu" in {op.device for op in operators}
@@ -96,6 +96,6 @@ def test_the_dali_peer_defines_a_gpu_graph(tmp_path, workload):
 
 def test_the_gpu_form_of_kornia_runs_on_the_cpu(tmp_path):
     peer = importlib.import_module("benchmarks.peers.kornia")
-    task = Task("photos", [[ramp(tmp_path, 60, 80)]], 2, 1)
-    batches = list(peer.on_decoded_pixels(task, "cpu")(3))
+    case = Case("photos", [[ramp(tmp_path, 60, 80)]], 2, 1)
+    batches = list(peer.on_decoded_pixels(case, "cpu")(3))
     assert [images.shape for (images,) in batches] == [(2, 3, 224, 224)] * 3

@@ -7,11 +7,12 @@ import PIL.Image
 import pytest
 import torch
 
+from gpuaug.bench import images, runner
+from gpuaug.bench.comparison import Result, compare
+from gpuaug.bench.contenders import Contender, ours
+from gpuaug.bench.verdict import verdict
+from gpuaug.bench.workloads import Case, CyclicSampler
 from gpuaug.cli import bench, main
-from gpuaug.cli.benchmarking import child, images
-from gpuaug.cli.benchmarking.contenders import Contender, ours
-from gpuaug.cli.benchmarking.race import Result, race
-from gpuaug.cli.benchmarking.workloads import Rota, Task
 
 
 @pytest.fixture
@@ -48,8 +49,8 @@ def test_a_messy_folder_is_sifted_and_described(messy_folder):
 
 def test_json_and_plot_on_a_messy_folder(messy_folder, tmp_path, capfd, monkeypatch):
     # Each row costs a process, and the slower backends' pictures have tests of their own.
-    rows = [c for c in bench._contenders() if c.device != "cpu" or "gpuaug-" not in c.name]
-    monkeypatch.setattr(bench, "_contenders", lambda: rows)
+    rows = [c for c in bench.standard_contenders() if c.device != "cpu" or "gpuaug-" not in c.name]
+    monkeypatch.setattr(bench, "standard_contenders", lambda: rows)
     plot = tmp_path / "plot.png"
     timing = ["--rounds", "2", "--seconds", "0.01"]
     assert main(["bench", str(messy_folder), "--json", "--plot", str(plot), *timing]) == 0
@@ -72,7 +73,7 @@ def test_json_and_plot_on_a_messy_folder(messy_folder, tmp_path, capfd, monkeypa
 
 def test_with_no_folder_and_nothing_that_runs(capsys, monkeypatch):
     absent = Contender("peer", "nowhere:build", needs=("no_such_peer",))
-    monkeypatch.setattr(bench, "_contenders", lambda: [absent])
+    monkeypatch.setattr(bench, "standard_contenders", lambda: [absent])
     monkeypatch.setattr(bench, "_GENERATED_IMAGES", 2)
     assert main(["bench"]) == 1
     out = capsys.readouterr().out
@@ -115,10 +116,10 @@ def test_plot_without_matplotlib_gives_the_remedy(monkeypatch, capsys):
 
 
 def test_a_crash_or_an_error_ends_only_its_own_row(tmp_path, monkeypatch):
-    (tmp_path / "crashing.py").write_text("import os\ndef build(task): os._exit(7)")
+    (tmp_path / "crashing.py").write_text("import os\ndef build(case): os._exit(7)")
     monkeypatch.syspath_prepend(tmp_path)
-    task = Task("photos", [[str(tmp_path / "gone.jpg")]], 1, 1)
-    crashed, failed = race([Contender("x", "crashing:build"), ours("cpu", "cpu")], task, 1, 0.01)
+    case = Case("photos", [[str(tmp_path / "gone.jpg")]], 1, 1)
+    crashed, failed = compare([Contender("x", "crashing:build"), ours("cpu", "cpu")], case, 1, 0.01)
     assert (crashed.rate, failed.rate) == (None, None)
     assert "status 7" in crashed.not_measured
     assert "gone.jpg" in failed.not_measured
@@ -129,13 +130,13 @@ def test_a_crash_or_an_error_ends_only_its_own_row(tmp_path, monkeypatch):
 )
 def test_a_contender_that_does_less_is_refused(batch):
     with pytest.raises(ValueError, match="the workload's"):
-        child.check_batch([batch], Task("photos", [], 2, 1), "cpu")
+        runner.check_batch([batch], Case("photos", [], 2, 1), "cpu")
 
 
 def test_short_epochs_still_visit_every_file():
-    rota = Rota(6)
-    rota.length = 2
-    assert sorted([*rota, *rota, *rota]) == list(range(6))
+    sampler = CyclicSampler(6)
+    sampler.length = 2
+    assert sorted([*sampler, *sampler, *sampler]) == list(range(6))
 
 
 @pytest.mark.parametrize(
@@ -153,4 +154,4 @@ def test_verdict(gpu_rates, said):
         return Result("photos", name, device, False, rounds=rounds)
 
     on_cpu = [result("torchvision", "cpu", [500]), result("gpuaug", "cpu", [90, 100, 110])]
-    assert said in bench.verdict([*on_cpu, result("gpuaug-dali", "cuda", gpu_rates)])
+    assert said in verdict([*on_cpu, result("gpuaug-dali", "cuda", gpu_rates)])

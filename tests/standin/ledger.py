@@ -11,7 +11,8 @@ lock = threading.RLock()
 _MACHINERY = ("tests.standin.", "torch.", "triton.", "contextlib", "unittest.")
 # Their job is to read pixels back, or to time the card.
 _MAY_WAIT = (
-    "gpuaug.diagnosis.", "gpuaug.cli.", "gpuaug.backends.selfcheck.", "gpuaug.samples.sources",
+    "gpuaug.bench.", "gpuaug.cli.", "gpuaug.diagnosis.", "gpuaug.backends.selfcheck.",
+    "gpuaug.samples.sources",
 )  # fmt: skip
 
 

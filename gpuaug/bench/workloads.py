@@ -36,7 +36,7 @@ WORKLOADS = {
 
 
 @dataclass(frozen=True)
-class Task:
+class Case:
     """A workload on some files. A sample's files are its image and, for `streets`, its mask."""
 
     workload: str
@@ -53,7 +53,7 @@ Epochs = Callable[[int], Iterable[Sequence[Any]]]
 """Gives an epoch of so many batches. Each is (images,) or (images, masks)."""
 
 
-class Rota:
+class CyclicSampler:
     """A sampler that goes round the samples in a fixed shuffled order, for `length` at a time."""
 
     def __init__(self, count: int) -> None:
@@ -70,11 +70,11 @@ class Rota:
             yield self._order[(self._next - 1) % len(self._order)]
 
 
-def epochs_of(loader: Iterable[Any], rota: Rota, batch_size: int) -> Epochs:
-    """Epochs of any length from a loader whose sampler is `rota`."""
+def epochs_of(loader: Iterable[Any], sampler: CyclicSampler, batch_size: int) -> Epochs:
+    """Epochs of any length from a loader whose sampler is `sampler`."""
 
     def epoch(batches: int) -> Iterable[Any]:
-        rota.length = batches * batch_size
+        sampler.length = batches * batch_size
         return loader
 
     return epoch

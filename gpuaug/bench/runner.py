@@ -20,8 +20,8 @@ import numpy as np
 import PIL.Image
 import torch
 
-from gpuaug.cli.benchmarking.contenders import Contender
-from gpuaug.cli.benchmarking.workloads import MEAN, STD, Task
+from gpuaug.bench.contenders import Contender
+from gpuaug.bench.workloads import MEAN, STD, Case
 
 _FEWEST_WAVES = 4
 _LONGEST_OVERRUN = 2.5
@@ -33,8 +33,8 @@ class Runner:
     def __init__(self) -> None:
         self._waves = 1
 
-    def load(self, contender: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
-        self._contender, self._task = Contender(**contender), Task(**task)
+    def load(self, contender: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
+        self._contender, self._case = Contender(**contender), Case(**case)
         self._build = pkgutil.resolve_name(self._contender.builder)
         for name in self._contender.needs:
             module = importlib.import_module(name)
@@ -44,15 +44,15 @@ class Runner:
 
     def warm_up(self, seconds: float, picture: str | None) -> dict[str, Any]:
         """Start, fill any cache, and choose the length of an epoch that lasts about `seconds`."""
-        task, began = self._task, time.perf_counter()
-        self._epochs = self._build(task, **self._contender.options)
-        images = len(task.samples) if self._contender.cached else 1
-        batches = iter(self._epochs(max(task.cores, math.ceil(images / task.batch_size))))
+        case, began = self._case, time.perf_counter()
+        self._epochs = self._build(case, **self._contender.options)
+        images = len(case.samples) if self._contender.cached else 1
+        batches = iter(self._epochs(max(case.cores, math.ceil(images / case.batch_size))))
         first = next(batches)
         self._synchronize()
         waited = time.perf_counter() - began
         if self._contender.augments:
-            check_batch(first, task, self._contender.device)
+            check_batch(first, case, self._contender.device)
             if picture:
                 draw_batch(first).save(picture)
         for _ in batches:
@@ -82,7 +82,7 @@ class Runner:
 
     def _run_epoch(self) -> tuple[int, float]:
         began = time.perf_counter()
-        images = sum(len(batch[0]) for batch in self._epochs(self._waves * self._task.cores))
+        images = sum(len(batch[0]) for batch in self._epochs(self._waves * self._case.cores))
         self._synchronize()
         return images, time.perf_counter() - began
 
@@ -91,11 +91,11 @@ class Runner:
             torch.accelerator.synchronize()
 
 
-def check_batch(batch: Sequence[torch.Tensor], task: Task, device: str) -> None:
+def check_batch(batch: Sequence[torch.Tensor], case: Case, device: str) -> None:
     """Refuse to time a contender that delivers something other than the rest do."""
-    wanted: list[Any] = [((task.batch_size, 3, *task.size), torch.float32, device)]
-    if task.workload == "streets":
-        wanted.append(((task.batch_size, *task.size), torch.int64, device))
+    wanted: list[Any] = [((case.batch_size, 3, *case.size), torch.float32, device)]
+    if case.workload == "streets":
+        wanted.append(((case.batch_size, *case.size), torch.int64, device))
     found = [(tuple(part.shape), part.dtype, part.device.type) for part in batch]
     if found != wanted:
         raise ValueError(f"its batch is {found}, but the workload's is {wanted}")

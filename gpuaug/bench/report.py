@@ -14,7 +14,7 @@ import torch
 
 from gpuaug import __version__
 from gpuaug._machine import usable_cores
-from gpuaug.cli.benchmarking.race import Result
+from gpuaug.bench.comparison import Result
 
 NOT_MEASURED = "not measured"
 _PACKAGES = (
@@ -101,7 +101,7 @@ def _draw_bars(axes: Any, results: list[Result]) -> None:
     for row, result in enumerate(results):
         rate, rates = result.rate or 0, result.rates or [0]
         ours = "#0b4f8a" if result.cached else "#3d93d6"
-        axes.barh(row, rate, color=ours if result.name.startswith("gpuaug") else "#b0b0b0")
+        axes.barh(row, rate, color=ours if result.is_ours else "#b0b0b0")
         axes.hlines(row, min(rates), max(rates), color="black")
         axes.annotate(
             speed(result.rate),

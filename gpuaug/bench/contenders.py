@@ -12,7 +12,7 @@ import torch
 from gpuaug._errors import BackendUnavailable
 from gpuaug.backends.choice import resolve_device
 
-_LOADERS = "gpuaug.cli.benchmarking.loaders"
+_LOADERS = "gpuaug.bench.loaders"
 _PACKAGES = {
     "skimage.io": "scikit-image",
     "skimage.transform": "scikit-image",
@@ -24,7 +24,7 @@ _PACKAGES = {
 
 @dataclass(frozen=True)
 class Contender:
-    """`builder` names a function, as "module:name", from a `Task` and `options` to `Epochs`.
+    """`builder` names a function, as "module:name", from a `Case` and `options` to `Epochs`.
 
     `needs` are modules. They are imported before any clock starts.
     """
@@ -67,3 +67,12 @@ def ours(backend: str, device: str, cache: str | None = None) -> Contender:
 
 SKIMAGE = Contender("scikit-image", f"{_LOADERS}:with_skimage", needs=("skimage.transform",))
 TORCHVISION = Contender("torchvision", f"{_LOADERS}:with_torchvision", needs=("torchvision",))
+
+
+def standard_contenders() -> list[Contender]:
+    """The rows of `gpuaug bench`."""
+    on_cpu = [ours("cpu", "cpu"), ours("cpu", "cpu", "ram")]
+    on_cpu += [ours("kornia", "cpu"), ours("dali", "cpu")]
+    gpu = "mps" if torch.backends.mps.is_available() else "cuda"
+    on_gpu = [ours("dali", "cuda"), ours("kornia", gpu), ours("auto", gpu, "device")]
+    return [SKIMAGE, TORCHVISION, *on_cpu, *on_gpu]

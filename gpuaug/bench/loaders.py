@@ -13,8 +13,8 @@ import torch
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.cli.benchmarking import workloads as work
-from gpuaug.cli.benchmarking.workloads import Epochs, Rota, Task, epochs_of
+from gpuaug.bench import workloads as work
+from gpuaug.bench.workloads import Case, CyclicSampler, Epochs, epochs_of
 
 _MEAN, _STD = np.array(work.MEAN, np.float32), np.array(work.STD, np.float32)
 
@@ -32,21 +32,21 @@ class Mapped(torch.utils.data.Dataset[Any]):
         return self.load(*self.samples[index])
 
 
-def in_workers(task: Task, dataset: Mapped, **options: Any) -> Epochs:
+def in_workers(case: Case, dataset: Mapped, **options: Any) -> Epochs:
     """torch's loader with a persistent worker on each core."""
-    rota = Rota(len(dataset))
-    options.update(num_workers=task.cores, persistent_workers=True)
-    loader = torch.utils.data.DataLoader(dataset, task.batch_size, sampler=rota, **options)
-    return epochs_of(loader, rota, task.batch_size)
+    sampler = CyclicSampler(len(dataset))
+    options.update(num_workers=case.cores, persistent_workers=True)
+    loader = torch.utils.data.DataLoader(dataset, case.batch_size, sampler=sampler, **options)
+    return epochs_of(loader, sampler, case.batch_size)
 
 
-def with_gpuaug(task: Task, **options: Any) -> Epochs:
-    rota, dataset = Rota(len(task.samples)), Mapped(task.samples, leaves)
-    transform = gpuaug_transform(task.workload)
+def with_gpuaug(case: Case, **options: Any) -> Epochs:
+    sampler, dataset = CyclicSampler(len(case.samples)), Mapped(case.samples, leaves)
+    transform = gpuaug_transform(case.workload)
     loader: Any = gpuaug.DataLoader(
-        dataset, task.batch_size, sampler=rota, transform=transform, **options
+        dataset, case.batch_size, sampler=sampler, transform=transform, **options
     )
-    return epochs_of(loader, rota, task.batch_size)
+    return epochs_of(loader, sampler, case.batch_size)
 
 
 def leaves(image: str, mask: str | None = None) -> tuple[Any, ...]:
@@ -66,14 +66,14 @@ def gpuaug_transform(workload: str) -> T.Compose:
     return T.Compose([*steps, T.Normalize(work.MEAN, work.STD)])
 
 
-def with_torchvision(task: Task) -> Epochs:
+def with_torchvision(case: Case) -> Epochs:
     """v2 transforms in uint8: on tensors, as its guide advises, but for streets.
 
     Pillow warps those faster.
     """
-    load: Any = _torchvision_street if task.workload == "streets" else _torchvision_photo
-    transform = torchvision_transform(task.workload)
-    return in_workers(task, Mapped(task.samples, functools.partial(load, transform)))
+    load: Any = _torchvision_street if case.workload == "streets" else _torchvision_photo
+    transform = torchvision_transform(case.workload)
+    return in_workers(case, Mapped(case.samples, functools.partial(load, transform)))
 
 
 def torchvision_transform(workload: str) -> Any:
@@ -119,11 +119,11 @@ def read_rgb(path: str) -> PIL.Image.Image:
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def with_skimage(task: Task) -> Epochs:
+def with_skimage(case: Case) -> Epochs:
     """In float32. Pillow reads the files, as it does behind `skimage.io.imread`."""
     loads: dict[str, Callable[..., Any]] = {"eval": _skimage_eval, "streets": _skimage_street}
-    load = loads.get(task.workload, _skimage_photo)
-    return in_workers(task, Mapped(task.samples, functools.partial(load, task.size)))
+    load = loads.get(case.workload, _skimage_photo)
+    return in_workers(case, Mapped(case.samples, functools.partial(load, case.size)))
 
 
 def _skimage_photo(size: tuple[int, int], path: str) -> tuple[torch.Tensor]:

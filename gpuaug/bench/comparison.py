@@ -23,8 +23,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from gpuaug.cli.benchmarking.contenders import Contender
-from gpuaug.cli.benchmarking.workloads import Task
+from gpuaug.bench.contenders import Contender
+from gpuaug.bench.workloads import Case
 
 _PATIENCE_SECONDS = 600
 
@@ -44,6 +44,10 @@ class Result:
     @property
     def label(self) -> str:
         return f"{self.name}, {self.device}" + (", cached" if self.cached else "")
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith("gpuaug")
 
     @property
     def rates(self) -> list[float]:
@@ -76,14 +80,14 @@ class Result:
         }
 
 
-class _Entrant:
+class _RunnerProcess:
     """A contender's process. A failure there, a crash included, only ends its own row."""
 
     def __init__(self, result: Result) -> None:
         self.result = result
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gpuaug.cli.benchmarking.child"],
+            [sys.executable, "-P", "-m", "gpuaug.bench.runner"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -137,52 +141,54 @@ class _Entrant:
                 self._process.kill()
 
 
-def race(
+def compare(
     contenders: Sequence[Contender],
-    task: Task,
+    case: Case,
     rounds: int,
     seconds: float,
     pictures: Path | None = None,
 ) -> list[Result]:
     """A result for each contender. A part of each one's first batch is saved in `pictures`."""
-    results = [Result(task.workload, c.name, c.device, c.cached, c.obstacle()) for c in contenders]
-    entrants: list[_Entrant] = []
+    results = [Result(case.workload, c.name, c.device, c.cached, c.obstacle()) for c in contenders]
+    runners: list[_RunnerProcess] = []
     try:
         for contender, result in zip(contenders, results, strict=True):
             if not result.not_measured:  # They all import at once, since no clock runs yet.
-                entrants.append(_Entrant(result))
-                entrants[-1].send("load", contender=vars(contender), task=vars(task))
-        steps = len(entrants) * (rounds + 1)
+                runners.append(_RunnerProcess(result))
+                runners[-1].send("load", contender=vars(contender), case=vars(case))
+        steps = len(runners) * (rounds + 1)
         with tqdm(total=steps, desc="starting", leave=False, file=sys.stderr) as progress:
-            for entrant in entrants:
-                entrant.reply()
-            _warm_up(entrants, seconds, pictures, progress)
-            _take_turns(entrants, rounds, progress)
+            for runner in runners:
+                runner.reply()
+            _warm_up(runners, seconds, pictures, progress)
+            _take_turns(runners, rounds, progress)
     finally:
-        for entrant in entrants:
-            entrant.dismiss()
-        for entrant in entrants:
-            entrant.close()
+        for runner in runners:
+            runner.dismiss()
+        for runner in runners:
+            runner.close()
     return results
 
 
-def _warm_up(entrants: list[_Entrant], seconds: float, pictures: Path | None, bar: Any) -> None:
-    for entrant in entrants:
-        if not (result := entrant.result).not_measured:
+def _warm_up(
+    runners: list[_RunnerProcess], seconds: float, pictures: Path | None, bar: Any
+) -> None:
+    for runner in runners:
+        if not (result := runner.result).not_measured:
             bar.set_description(f"{result.workload}: warming up {result.label}")
             name = f"{result.workload}_{result.label.replace(', ', '_')}.png"
-            entrant.send("warm_up", seconds=seconds, picture=pictures and str(pictures / name))
-            result.first_batch_seconds = entrant.reply().get("first_batch_seconds")
+            runner.send("warm_up", seconds=seconds, picture=pictures and str(pictures / name))
+            result.first_batch_seconds = runner.reply().get("first_batch_seconds")
         bar.update()
 
 
-def _take_turns(entrants: list[_Entrant], rounds: int, bar: Any) -> None:
+def _take_turns(runners: list[_RunnerProcess], rounds: int, bar: Any) -> None:
     for number in range(rounds):
         # Going back and forth spreads any drift of the machine evenly.
-        for entrant in reversed(entrants) if number % 2 else entrants:
-            if not (result := entrant.result).not_measured:
+        for runner in reversed(runners) if number % 2 else runners:
+            if not (result := runner.result).not_measured:
                 bar.set_description(f"{result.workload}: round {number + 1}, {result.label}")
-                entrant.send("round")
-                if "error" not in (reply := entrant.reply()):
+                runner.send("round")
+                if "error" not in (reply := runner.reply()):
                     result.rounds.append(reply)
             bar.update()

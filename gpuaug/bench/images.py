@@ -7,7 +7,7 @@ import itertools
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ import PIL.ImageDraw
 import PIL.ImageFilter
 
 from gpuaug._errors import BadSample
+from gpuaug.bench.workloads import WORKLOADS
 from gpuaug.storage.codecs import decode, read_header
 from gpuaug.storage.types import Reading
 
@@ -122,3 +123,12 @@ def generate_photos(folder: Path, count: int) -> list[str]:
             path, quality=96, subsampling="4:2:0" if number % 2 else "4:4:4"
         )
     return paths
+
+
+def batch_size_for(paths: Sequence[str]) -> int:
+    """Smaller for large photos, of which one full batch would take the slowest row a minute."""
+    pixels = 0
+    for path in paths:
+        with PIL.Image.open(path) as image:
+            pixels += image.width * image.height
+    return max(1, min(WORKLOADS["photos"].batch_size, 16_000_000 * len(paths) // pixels))
