@@ -1,4 +1,4 @@
-"""gpuaug beside every peer and the floor of decoding alone, on four workloads.
+"""gpuaug beside every peer and the floor of decoding alone, on each workload.
 
     python -m benchmarks --json results.json --plot results.png
     python -m benchmarks --workload photos --contender gpuaug albumentations --mode files
@@ -6,7 +6,8 @@
 Every contender turns the same files into the same float32 batches (and int64 masks) on its
 device. "files" decodes in every epoch, from the page cache. "cached" starts from decoded pixels:
 gpuaug's `cache="ram"` or `"device"`, and arrays in memory for the peers. gpuaug has its default
-arguments; each module of `benchmarks.peers` says how that peer is set up.
+arguments; each module of `benchmarks.peers` says how that peer is set up, and
+`benchmarks.workloads` what the work is.
 
 `gpuaug.bench.comparison` describes the timing. CPU time includes the workers'. The first
 batch is timed from building the loader, after imports. Peak memory is the host's: the process's
@@ -23,46 +24,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import inputs, targets
-from gpuaug._machine import usable_cores
+from benchmarks.contenders import CONTENDERS, NAMES
+from benchmarks.workloads import WORKLOADS, case_of
 from gpuaug.bench import report
 from gpuaug.bench.comparison import Result, compare
-from gpuaug.bench.contenders import SKIMAGE, TORCHVISION, Contender, ours
-from gpuaug.bench.workloads import WORKLOADS, Case
+from gpuaug.bench.contenders import Contender
+from gpuaug.bench.workloads import Case
 from gpuaug.cli import options
-
-
-def _albumentations(cached: bool) -> Contender:
-    builder, needs = "benchmarks.peers.opencv:with_albumentations", ("albumentations", "cv2")
-    return Contender("albumentations", builder, "cpu", cached, needs, {"decoded": cached})
-
-
-def _kornia(device: str, cached: bool = False) -> Contender:
-    builder = "benchmarks.peers.kornia:" + ("on_decoded_pixels" if cached else "with_kornia")
-    needs = ("kornia", "torchvision")
-    return Contender("kornia", builder, device, cached, needs, {"device": device})
-
-
-def _dali(device: str) -> Contender:
-    builder = "benchmarks.peers.dali:with_dali"
-    return Contender("dali", builder, device, False, ("nvidia.dali",), {"device": device})
-
-
-CONTENDERS = (
-    SKIMAGE,
-    _kornia("cpu"),
-    TORCHVISION,
-    _dali("cpu"),
-    _albumentations(cached=False),
-    ours("auto", "cpu"),
-    Contender("decode-alone", "benchmarks.peers.floor:decode_alone", augments=False),
-    _albumentations(cached=True),
-    ours("auto", "cpu", "ram"),
-    _kornia("cuda"),
-    _dali("cuda"),
-    ours("auto", "cuda"),
-    _kornia("cuda", cached=True),
-    ours("auto", "cuda", "device"),
-)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -71,7 +39,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     for flag, choices in (
         ("--workload", list(WORKLOADS)),
-        ("--contender", list(dict.fromkeys(contender.name for contender in CONTENDERS))),
+        ("--contender", NAMES),
         ("--mode", ["files", "cached"]),
         ("--device", ["cpu", "cuda"]),
     ):
@@ -83,15 +51,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--plot", type=options.plot_file, metavar="FILE")
     parser.add_argument("--pictures", type=Path, metavar="FOLDER", help="save each first batch")
     arguments = parser.parse_args(argv)
-    if not _chosen(arguments):
-        parser.error("no contender has that --mode and --device")
+    arguments.workload = [
+        name for name in dict.fromkeys(arguments.workload) if _chosen(arguments, name)
+    ]
+    if not arguments.workload:
+        parser.error("no such contender has that --workload, --mode and --device")
     return arguments
 
 
-def _chosen(arguments: argparse.Namespace) -> list[Contender]:
+def _chosen(arguments: argparse.Namespace, workload: str) -> list[Contender]:
     return [
         contender
-        for contender in CONTENDERS
+        for contender in CONTENDERS[workload]
         if contender.name in arguments.contender
         and contender.device in arguments.device
         and ("cached" if contender.cached else "files") in arguments.mode
@@ -103,7 +74,7 @@ def _describe(case: Case) -> dict[str, Any]:
     return {"files": len(sizes), "mean_bytes": statistics.mean(sizes), "batch": case.batch_size}
 
 
-def _table(results: Sequence[Result]) -> str:
+def _table(results: Sequence[Result], case: Case) -> str:
     def shown(value: float | None, scale: float, form: str) -> str:
         return "" if value is None else format(value * scale, form)
 
@@ -124,7 +95,12 @@ def _table(results: Sequence[Result]) -> str:
         ]
         for result in results
     ]
-    return report.table([*heads, "first batch, s", "peak MB"], rows)
+    heads += ["first batch, s", "peak MB"]
+    if case.step:
+        heads.append("steps/s")
+        for row, result in zip(rows, results, strict=True):
+            row.append(shown(result.rate, 1 / case.batch_size, ".2f"))
+    return report.table(heads, rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -133,15 +109,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments.pictures.mkdir(parents=True, exist_ok=True)
     print(f"{report.one_line(machine)}; {'real' if arguments.data else 'generated'} images\n")
     results, described = [], {}
-    for workload in dict.fromkeys(arguments.workload):
-        batch_size = arguments.batch_size or WORKLOADS[workload].batch_size
-        case = Case(workload, inputs.samples_for(workload, arguments), batch_size, usable_cores())
+    for workload in arguments.workload:
+        case = case_of(workload, inputs.samples_for(workload, arguments), arguments.batch_size)
         facts = described[workload] = _describe(case)
         new = compare(
-            _chosen(arguments), case, arguments.rounds, arguments.seconds, arguments.pictures
+            _chosen(arguments, workload),
+            case,
+            arguments.rounds,
+            arguments.seconds,
+            arguments.pictures,
         )
         print(f"`{workload}`: {facts['files']} files of {facts['mean_bytes'] / 1e6:.2f} MB\n")
-        print(_table(new), end="\n\n", flush=True)
+        print(_table(new, case), end="\n\n", flush=True)
         results += new
     compared = targets.assess(results)
     print(targets.table(compared), "", *report.reasons(results), sep="\n")

@@ -24,12 +24,13 @@ from typing import Any
 import torch
 
 from benchmarks import inputs
-from gpuaug._machine import usable_cores
+from benchmarks.contenders import ours
+from benchmarks.loaders import gpuaug_transform
+from benchmarks.workloads import WORKLOADS, case_of
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
-from gpuaug.bench.contenders import ours
-from gpuaug.bench.loaders import gpuaug_transform, leaves
-from gpuaug.bench.workloads import WORKLOADS, Case
+from gpuaug.bench.loaders import leaves
+from gpuaug.bench.workloads import Case
 from gpuaug.cli import options
 from gpuaug.samples.collate import collate
 from gpuaug.samples.columns import mark
@@ -121,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     costs, rows = {}, []
     for workload in arguments.workload:
         samples = inputs.samples_for(workload, arguments)
-        case = Case(workload, samples, WORKLOADS[workload].batch_size, usable_cores())
+        case = case_of(workload, samples)
         cost = costs[workload] = host_cost(case, arguments.seconds)
         start = cost["second_start_seconds"] = None if arguments.no_start else second_start(case)
         row = [workload, *(f"{1e6 * each:,.1f}" for each in cost["seconds_per_sample"].values())]

@@ -8,6 +8,7 @@ real ones, with the weight of a phone's JPEG.
 from __future__ import annotations
 
 import argparse
+import collections
 import hashlib
 import itertools
 import shutil
@@ -16,20 +17,31 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 
+from benchmarks.workloads import WORKLOADS
 from gpuaug._machine import home, usable_cores
 from gpuaug.bench.images import generate_photos, scene
 from gpuaug.bench.loaders import read_rgb
 from gpuaug.cli import options
 
 _SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-_COUNTS = {"photos": 960, "streets": 24, "camera": 16}
+_COUNTS = {
+    "photos": 960,
+    "streets": 24,
+    "camera": 16,
+    "small": 3840,
+    "squares": 3840,
+    "arrays": 20_000,
+}
 _STREET = (2048, 1024)
 _CAMERA = (4000, 3000)
 _TILE = (800, 600)
+_SMALL_SIDE = 160
+_SQUARE = (192, 192)
+_ARRAY = (32, 32)
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +83,7 @@ def pairs_in(data: Path, split: str = "") -> list[tuple[Path, Path]]:
 
 
 def samples_for(workload: str, arguments: argparse.Namespace) -> list[list[str]]:
-    kind = "photos" if workload == "eval" else workload
+    kind = WORKLOADS[workload].inputs
     count = arguments.files or _COUNTS[kind]
     # A change of the data or of the recipe here makes new files.
     recipe = repr((arguments.data, Path(__file__).read_text())).encode()
@@ -82,7 +94,10 @@ def samples_for(workload: str, arguments: argparse.Namespace) -> list[list[str]]
             (made := Path(partial, "made")).mkdir()
             _make(kind, made, count, arguments.data)
             made.rename(folder)
-    return [sorted(map(str, folder.glob(f"{number}.*"))) for number in range(count)]
+    samples = collections.defaultdict(list)
+    for path in sorted(folder.iterdir()):
+        samples[int(path.name.partition(".")[0])].append(str(path))
+    return [samples[number] for number in sorted(samples)]
 
 
 def _make(kind: str, folder: Path, count: int, data: Path | None) -> None:
@@ -95,8 +110,29 @@ def _make(kind: str, folder: Path, count: int, data: Path | None) -> None:
         if kind == "camera":
             list(pool.map(lambda number: _make_mosaic(folder, number, photos), range(count)))
             return
+    if kind == "arrays":
+        arrays = [
+            np.asarray(PIL.ImageOps.fit(read_rgb(str(path)), _ARRAY)) for path in photos[:count]
+        ]
+        np.save(folder / "0.npy", np.resize(arrays, (count, *_ARRAY, 3)))
+        return
+    if kind != "photos":
+        photos = [
+            _shrink(path, kind, folder.parent / f"small-{n}.jpg")
+            for n, path in enumerate(photos[:count])
+        ]
     for number, photo in zip(range(count), itertools.cycle(photos)):
         shutil.copyfile(photo, folder / f"{number}.jpg")
+
+
+def _shrink(photo: Path | str, kind: str, target: Path) -> Path:
+    image = read_rgb(str(photo))
+    if kind == "squares":
+        image = PIL.ImageOps.fit(image, _SQUARE)
+    else:
+        image = PIL.ImageOps.cover(image, (_SMALL_SIDE, _SMALL_SIDE))
+    image.save(target)
+    return target
 
 
 def _make_street(folder: Path, number: int, pairs: Sequence[tuple[Path, Path]]) -> None:
@@ -111,8 +147,7 @@ def _make_street(folder: Path, number: int, pairs: Sequence[tuple[Path, Path]]) 
         grain = PIL.Image.fromarray(plane).resize(_STREET, PIL.Image.Resampling.BICUBIC)
         pixels[..., channel] += 1.0 * np.asarray(grain)
     pixels = pixels.round().clip(0, 255).astype(np.uint8)
-    encoded = imagecodecs.png_encode(pixels, filter=imagecodecs.PNG.FILTER.PAETH)
-    (folder / f"{number}.image.png").write_bytes(encoded)
+    PIL.Image.fromarray(pixels).save(folder / f"{number}.image.png")
     labels = np.asarray(mask.resize(_STREET, PIL.Image.Resampling.NEAREST))
     PIL.Image.fromarray(labels).save(folder / f"{number}.mask.png")
 

@@ -24,9 +24,10 @@ import psutil
 
 import gpuaug
 from benchmarks import inputs
+from benchmarks.loaders import gpuaug_transform
 from gpuaug import transforms as T
 from gpuaug.bench import report
-from gpuaug.bench.loaders import Mapped, gpuaug_transform, leaves
+from gpuaug.bench.loaders import Mapped, leaves
 from gpuaug.cli import options
 from gpuaug.datasets import ImageList
 from gpuaug.loader.recorder import Recorder

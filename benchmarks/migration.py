@@ -27,8 +27,8 @@ from gpuaug._machine import usable_cores
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
 from gpuaug.bench.contenders import Contender
-from gpuaug.bench.loaders import Mapped, in_workers
-from gpuaug.bench.workloads import WORKLOADS, Case, CyclicSampler, Epochs, epochs_of
+from gpuaug.bench.loaders import Mapped, in_gpuaug, in_workers
+from gpuaug.bench.workloads import PHOTO_BATCH_SIZE, Case, Epochs
 from gpuaug.cli import options
 
 TARGET_GAIN = 10
@@ -59,12 +59,8 @@ def _dataset(case: Case, migrated: bool) -> Mapped:
 
 
 def build(case: Case, migrated: bool) -> Epochs:
-    dataset, sampler = _dataset(case, migrated), CyclicSampler(len(case.samples))
-    if migrated:
-        loader = gpuaug.DataLoader(dataset, case.batch_size, sampler=sampler, device="cpu")
-        epochs = epochs_of(loader, sampler, case.batch_size)
-    else:
-        epochs = in_workers(case, dataset)
+    dataset = _dataset(case, migrated)
+    epochs = in_gpuaug(case, dataset, None, device="cpu") if migrated else in_workers(case, dataset)
     return lambda batches: ((batch["img"],) for batch in epochs(batches))
 
 
@@ -91,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.migration", description=__doc__)
     options.add_timing(parser, seconds=3.0)
     inputs.add_arguments(parser)
-    parser.add_argument("--batch-size", type=options.count, default=WORKLOADS["photos"].batch_size)
+    parser.add_argument("--batch-size", type=options.count, default=PHOTO_BATCH_SIZE)
     parser.add_argument("--json", type=options.output_file, metavar="FILE")
     arguments = parser.parse_args(argv)
     samples = [files for files in inputs.samples_for("photos", arguments) if _suits(files[0])]

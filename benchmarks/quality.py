@@ -33,13 +33,15 @@ from tqdm import tqdm
 
 import gpuaug
 from benchmarks import inputs
+from benchmarks.loaders import gpuaug_transform
+from benchmarks.peers.torchvision import torchvision_transform
+from benchmarks.unet import CLASSES, VOID, SmallUNet
 from gpuaug import transforms as T
 from gpuaug.bench import loaders, report
 from gpuaug.bench.contenders import ours
 from gpuaug.bench.workloads import MEAN, STD
 from gpuaug.cli import options
 
-CLASSES = VOID = 11
 TARGET_AGREEMENT = 0.97
 _MODEL = "resnet18.a1_in1k"
 _SIZE, _CROP, _ZOOM, _DEGREES = (120, 160), (96, 128), (0.8, 1.4), 10
@@ -50,25 +52,6 @@ _BACKENDS = (
 )  # fmt: skip
 
 Pairs = Sequence[tuple[Path, Path]]
-
-
-class SmallUNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.near = nn.Sequential(_layer(3, 16, 2), _layer(16, 16))
-        self.far = nn.Sequential(_layer(16, 32, 2), _layer(32, 48, 2), _layer(48, 48))
-        self.narrow = nn.Conv2d(48, 16, 1)
-        self.head = nn.Sequential(_layer(16, 16), nn.Conv2d(16, CLASSES, 1))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        near = self.near(images.contiguous(memory_format=torch.channels_last))
-        far = F.interpolate(self.narrow(self.far(near)), near.shape[2:], mode="bilinear")
-        return F.interpolate(self.head(near + far), images.shape[2:], mode="bilinear")
-
-
-def _layer(before: int, after: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
 
 
 def _resized(pairs: Pairs) -> list[tuple[torch.Tensor, tv_tensors.Mask]]:
@@ -157,9 +140,9 @@ def _reference(transform: Any, path: str) -> tuple[torch.Tensor]:
 def agreement(model: nn.Module, photos: Sequence[Path]) -> dict[str, float | str]:
     """For each backend the share of equal top classes, or why it cannot run."""
     samples = [[str(path)] for path in photos]
-    load = functools.partial(_reference, loaders.torchvision_transform("eval"))
+    load = functools.partial(_reference, torchvision_transform("eval"))
     expected = _top_classes(model, torch.utils.data.DataLoader(loaders.Mapped(samples, load), 32))
-    dataset, transform = loaders.Mapped(samples, loaders.leaves), loaders.gpuaug_transform("eval")
+    dataset, transform = loaders.Mapped(samples, loaders.leaves), gpuaug_transform("eval")
     shares: dict[str, float | str] = {}
     for backend, device in _BACKENDS:
         if obstacle := ours(backend, device).obstacle():

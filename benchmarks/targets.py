@@ -7,18 +7,26 @@ from typing import Any
 
 from gpuaug.bench import report
 from gpuaug.bench.comparison import Result
-from gpuaug.bench.workloads import WORKLOADS
 
 PEER = "albumentations, cpu"
 FLOOR = "decode-alone, cpu"
+_GEOMETRY = ("photos", "eval", "streets", "camera")
 _TARGETS: dict[tuple[str, str], dict[str, float]] = {
-    ("gpuaug, cpu", PEER): {"photos": 1.9, "eval": 1.7, "streets": 3, "camera": 2.8},
+    ("gpuaug, cpu", PEER): {
+        "photos": 1.9,
+        "eval": 1.7,
+        "streets": 3,
+        "camera": 2.8,
+        "tiny": 2.5,
+        "tiny-step": 1,
+    },
+    ("gpuaug, cpu, cached", "turboloader, cpu, cached"): {"small-cached": 1.4},
     ("gpuaug, cpu, cached", PEER): {"photos": 5, "eval": 5.5, "streets": 15},
     ("gpuaug, cpu, cached", f"{PEER}, cached"): {"photos": 2, "eval": 2, "streets": 2},
     ("gpuaug, cpu", "scikit-image, cpu"): {"photos": 12},
-    ("gpuaug, cuda", "dali, cuda"): dict.fromkeys(WORKLOADS, 0.95),
-    ("gpuaug, cuda, cached", "dali, cuda"): dict.fromkeys(WORKLOADS, 2),
-    ("gpuaug, cuda, cached", "kornia, cuda, cached"): dict.fromkeys(WORKLOADS, 3),
+    ("gpuaug, cuda", "dali, cuda"): dict.fromkeys(_GEOMETRY, 0.95),
+    ("gpuaug, cuda, cached", "dali, cuda"): dict.fromkeys(_GEOMETRY, 2),
+    ("gpuaug, cuda, cached", "kornia, cuda, cached"): dict.fromkeys(_GEOMETRY, 3),
 }
 
 

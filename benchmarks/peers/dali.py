@@ -13,8 +13,17 @@ import PIL.Image
 import torch
 from nvidia.dali import fn, pipeline_def, types
 
-from gpuaug.bench import workloads as work
-from gpuaug.bench.workloads import Case, CyclicSampler, Epochs
+from benchmarks import workloads as work
+from gpuaug.bench.workloads import (
+    CROP_AREA,
+    CROP_ASPECT,
+    MEAN,
+    PHOTO_DEGREES,
+    STD,
+    Case,
+    CyclicSampler,
+    Epochs,
+)
 
 _QUEUE_DEPTH = 2
 
@@ -58,7 +67,7 @@ def _read(case: Case, column: int) -> Any:
 
 
 def _normalized(images: Any, **options: Any) -> Any:
-    mean, std = ([255 * value for value in values] for values in (work.MEAN, work.STD))
+    mean, std = ([255 * value for value in values] for values in (MEAN, STD))
     return fn.crop_mirror_normalize(images, mean=mean, std=std, output_layout="CHW", **options)
 
 
@@ -66,11 +75,13 @@ def _photos(case: Case, decoder: str) -> Any:
     images = fn.decoders.image_random_crop(
         _read(case, 0),
         device=decoder,
-        random_area=work.CROP_AREA,
-        random_aspect_ratio=work.CROP_ASPECT,
+        random_area=CROP_AREA,
+        random_aspect_ratio=CROP_ASPECT,
     )
-    angle = fn.random.uniform(range=(-work.PHOTO_DEGREES, work.PHOTO_DEGREES))
-    images = fn.rotate(fn.resize(images, size=case.size), angle=angle, keep_size=True, fill_value=0)
+    images = fn.resize(images, size=case.size)
+    if case.workload != "small":
+        angle = fn.random.uniform(range=(-PHOTO_DEGREES, PHOTO_DEGREES))
+        images = fn.rotate(images, angle=angle, keep_size=True, fill_value=0)
     return _normalized(images, mirror=fn.random.coin_flip())
 
 

@@ -16,22 +16,30 @@ import torch
 from torch.utils.data import BatchSampler, default_collate
 from torchvision.io import decode_image
 
-from gpuaug.bench import workloads as work
+from benchmarks import workloads as work
+from benchmarks.peers.upload import in_workers_for
 from gpuaug.bench.loaders import Mapped, in_workers
-from gpuaug.bench.workloads import Case, CyclicSampler, Epochs, epochs_of
+from gpuaug.bench.workloads import (
+    MEAN,
+    PHOTO_DEGREES,
+    STD,
+    Case,
+    CyclicSampler,
+    Epochs,
+    centre_window,
+    epochs_of,
+    random_window,
+)
 
 
 def with_kornia(case: Case, device: str) -> Epochs:
     """From files. For a GPU the workers only decode and bring images to one size."""
-    dataset = Mapped(case.samples, functools.partial(_read_and_fit, case.workload))
+    dataset = Mapped(case.samples, functools.partial(_read_and_fit, case.workload, case.size))
     modules = _modules(case)
     if device == "cpu":
         return in_workers(case, dataset, collate_fn=functools.partial(_finish, modules))
-    epochs, modules = in_workers(case, dataset, pin_memory=True), modules.to(device)
-    return lambda batches: (
-        _augment(modules, *(part.to(device, non_blocking=True) for part in batch))
-        for batch in epochs(batches)
-    )
+    epochs, modules = in_workers_for(device, case, dataset), modules.to(device)
+    return lambda batches: (_augment(modules, *batch) for batch in epochs(batches))
 
 
 def on_decoded_pixels(case: Case, device: str) -> Epochs:
@@ -42,7 +50,9 @@ def on_decoded_pixels(case: Case, device: str) -> Epochs:
 
     def epoch(batches: int) -> Iterator[Sequence[torch.Tensor]]:
         for batch in indices(batches):
-            yield _finish(modules, [_fit(case.workload, *samples[index]) for index in batch])
+            yield _finish(
+                modules, [_fit(case.workload, case.size, *samples[index]) for index in batch]
+            )
 
     return epoch
 
@@ -53,9 +63,9 @@ def _modules(case: Case) -> K.AugmentationSequential:
         turn = K.RandomAffine(work.STREET_DEGREES, scale=work.STREET_ZOOM, p=1)
         steps, keys = [turn, K.RandomCrop(case.size), K.RandomHorizontalFlip()], ["input", "mask"]
     elif case.workload != "eval":
-        steps = [K.RandomRotation(work.PHOTO_DEGREES, p=1), K.RandomHorizontalFlip()]
+        steps = [K.RandomRotation(PHOTO_DEGREES, p=1), K.RandomHorizontalFlip()]
     # In levels, which spares a pass that only divides by 255.
-    normalize = K.Normalize(255 * torch.tensor(work.MEAN), 255 * torch.tensor(work.STD))
+    normalize = K.Normalize(255 * torch.tensor(MEAN), 255 * torch.tensor(STD))
     return K.AugmentationSequential(*steps, normalize, data_keys=keys)
 
 
@@ -63,18 +73,20 @@ def _read(image: str, mask: str | None = None) -> list[torch.Tensor]:
     return [decode_image(image, "RGB"), *([decode_image(mask)] if mask else [])]
 
 
-def _read_and_fit(workload: str, *files: str) -> Sequence[torch.Tensor]:
-    return _fit(workload, *_read(*files))
+def _read_and_fit(workload: str, size: tuple[int, int], *files: str) -> Sequence[torch.Tensor]:
+    return _fit(workload, size, *_read(*files))
 
 
-def _fit(workload: str, image: torch.Tensor, *mask: torch.Tensor) -> Sequence[torch.Tensor]:
-    size, (_, height, width) = work.WORKLOADS[workload].size, image.shape
+def _fit(
+    workload: str, size: tuple[int, int], image: torch.Tensor, *mask: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    _, height, width = image.shape
     if workload == "streets":
         return image, *mask
     if workload == "eval":
         image = kornia.geometry.resize(image.float(), work.eval_size(height, width))
-        return (image[:, *work.centre_window(image.shape[1:], size)],)
-    return (kornia.geometry.resize(image[:, *work.random_window(height, width)].float(), size),)
+        return (image[:, *centre_window(image.shape[1:], size)],)
+    return (kornia.geometry.resize(image[:, *random_window(height, width)].float(), size),)
 
 
 def _finish(modules: Any, samples: list[Any]) -> Sequence[torch.Tensor]:

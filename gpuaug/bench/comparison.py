@@ -3,15 +3,16 @@
 A round is one whole epoch, from asking for the iterator until the device has finished the last
 batch. So nothing is prefetched off the clock, and nothing runs during another's round. Each
 contender's epoch is sized to last about the same time. Imports, the start of workers, compiling
-and filling a cache all come before the first round. Nothing consumes the batches.
+and filling a cache all come before the first round. Only the case's `step`, if it has one,
+consumes the batches.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -91,7 +92,6 @@ class _RunnerProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            text=True,
             env={
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -102,17 +102,19 @@ class _RunnerProcess:
     def send(self, order: str, **arguments: Any) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # `reply` says why it is gone.
-            print(json.dumps([order, arguments]), file=self._process.stdin, flush=True)
+            pickle.dump((order, arguments), self._process.stdin)
+            self._process.stdin.flush()
 
     def reply(self) -> dict[str, Any]:
         assert self._process.stdout is not None
         timer = threading.Timer(_PATIENCE_SECONDS, self._process.kill)
         timer.start()
         try:
-            line = self._process.stdout.readline()
+            reply = pickle.load(self._process.stdout)
+        except EOFError:
+            reply = {"error": self._cause_of_death()}
         finally:
             timer.cancel()
-        reply = json.loads(line) if line else {"error": self._cause_of_death()}
         if "error" in reply:
             self.result.not_measured = reply["error"]
             self.close()
@@ -155,7 +157,7 @@ def compare(
         for contender, result in zip(contenders, results, strict=True):
             if not result.not_measured:  # They all import at once, since no clock runs yet.
                 runners.append(_RunnerProcess(result))
-                runners[-1].send("load", contender=vars(contender), case=vars(case))
+                runners[-1].send("load", contender=contender, case=case)
         steps = len(runners) * (rounds + 1)
         with tqdm(total=steps, desc="starting", leave=False, file=sys.stderr) as progress:
             for runner in runners:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,6 @@ _LOADERS = "gpuaug.bench.loaders"
 _PACKAGES = {
     "skimage.io": "scikit-image",
     "skimage.transform": "scikit-image",
-    "torchvision": "torchvision",
     "nvidia.dali": "nvidia-dali-cuda120",
     "cv2": "opencv-python-headless",
 }
@@ -45,10 +44,15 @@ class Contender:
             resolve_device(self.device)
         except BackendUnavailable as error:
             return str(error)
-        for module in self.needs:
-            if not _is_installed(module):
-                return f"not installed: pip install {_PACKAGES.get(module, module)}"
-        return None
+        return missing_package(self.needs)
+
+
+def missing_package(modules: Iterable[str]) -> str | None:
+    """What to install, if one of these modules is absent."""
+    for module in modules:
+        if not _is_installed(module):
+            return f"not installed: pip install {_PACKAGES.get(module, module)}"
+    return None
 
 
 def _is_installed(module: str) -> bool:
@@ -60,7 +64,7 @@ def _is_installed(module: str) -> bool:
 
 def ours(backend: str, device: str, cache: str | None = None) -> Contender:
     name = "gpuaug" if backend in ("auto", "cpu") else f"gpuaug-{backend}"
-    needs = {"dali": ("nvidia.dali",), "kornia": ("kornia",)}.get(backend, ())
+    needs = ("nvidia.dali",) if backend == "dali" else ()
     options = {"backend": backend, "device": device, "cache": cache}
     return Contender(name, f"{_LOADERS}:with_gpuaug", device, cache is not None, needs, options)
 

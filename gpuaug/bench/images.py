@@ -16,7 +16,7 @@ import PIL.ImageDraw
 import PIL.ImageFilter
 
 from gpuaug._errors import BadSample
-from gpuaug.bench.workloads import WORKLOADS
+from gpuaug.bench.workloads import PHOTO_BATCH_SIZE
 from gpuaug.storage.codecs import decode, read_header
 from gpuaug.storage.types import Reading
 
@@ -131,4 +131,4 @@ def batch_size_for(paths: Sequence[str]) -> int:
     for path in paths:
         with PIL.Image.open(path) as image:
             pixels += image.width * image.height
-    return max(1, min(WORKLOADS["photos"].batch_size, 16_000_000 * len(paths) // pixels))
+    return max(1, min(PHOTO_BATCH_SIZE, 16_000_000 * len(paths) // pixels))

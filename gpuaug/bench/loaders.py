@@ -1,4 +1,4 @@
-"""The workloads as users write them with gpuaug, torchvision and scikit-image."""
+"""The workload `photos`, as users write it with gpuaug, torchvision and scikit-image."""
 
 from __future__ import annotations
 
@@ -40,62 +40,51 @@ def in_workers(case: Case, dataset: Mapped, **options: Any) -> Epochs:
     return epochs_of(loader, sampler, case.batch_size)
 
 
-def with_gpuaug(case: Case, **options: Any) -> Epochs:
-    sampler, dataset = CyclicSampler(len(case.samples)), Mapped(case.samples, leaves)
-    transform = gpuaug_transform(case.workload)
+def in_gpuaug(case: Case, dataset: Mapped, transform: Any, **options: Any) -> Epochs:
+    sampler = CyclicSampler(len(dataset))
     loader: Any = gpuaug.DataLoader(
         dataset, case.batch_size, sampler=sampler, transform=transform, **options
     )
     return epochs_of(loader, sampler, case.batch_size)
 
 
+def with_gpuaug(case: Case, **options: Any) -> Epochs:
+    transform = T.Compose([*gpuaug_photo_steps(case.size), T.Normalize(work.MEAN, work.STD)])
+    return in_gpuaug(case, Mapped(case.samples, leaves), transform, **options)
+
+
 def leaves(image: str, mask: str | None = None) -> tuple[Any, ...]:
     return (gpuaug.Image(image),) if mask is None else (gpuaug.Image(image), gpuaug.Mask(mask))
 
 
-def gpuaug_transform(workload: str) -> T.Compose:
-    size, steps = work.WORKLOADS[workload].size, list[Any]()
-    if workload == "eval":
-        steps += [T.Resize(work.EVAL_SIDE), T.CenterCrop(size)]
-    elif workload == "streets":
-        steps += [T.RandomRotation(work.STREET_DEGREES), T.RandomZoom(work.STREET_ZOOM)]
-        steps += [T.RandomCrop(size), T.RandomHorizontalFlip()]
-    else:
-        steps += [T.RandomResizedCrop(size), T.RandomRotation(work.PHOTO_DEGREES)]
-        steps += [T.RandomHorizontalFlip()]
-    return T.Compose([*steps, T.Normalize(work.MEAN, work.STD)])
+def gpuaug_photo_steps(size: tuple[int, int]) -> list[Any]:
+    turn = T.RandomRotation(work.PHOTO_DEGREES)
+    return [T.RandomResizedCrop(size), turn, T.RandomHorizontalFlip()]
 
 
 def with_torchvision(case: Case) -> Epochs:
-    """v2 transforms in uint8: on tensors, as its guide advises, but for streets.
-
-    Pillow warps those faster.
-    """
-    load: Any = _torchvision_street if case.workload == "streets" else _torchvision_photo
-    transform = torchvision_transform(case.workload)
-    return in_workers(case, Mapped(case.samples, functools.partial(load, transform)))
-
-
-def torchvision_transform(workload: str) -> Any:
+    """v2 transforms on uint8 tensors, as its guide advises."""
     from torchvision.transforms import v2
 
-    size, bilinear = work.WORKLOADS[workload].size, v2.InterpolationMode.BILINEAR
-    if workload == "eval":
-        steps = [v2.Resize(work.EVAL_SIDE), v2.CenterCrop(size)]
-    elif workload == "streets":
-        turn = v2.RandomAffine(
-            work.STREET_DEGREES, scale=work.STREET_ZOOM, interpolation=bilinear, fill=None
-        )
-        steps = [turn, v2.RandomCrop(size), v2.RandomHorizontalFlip()]
-    else:
-        turn = v2.RandomRotation(work.PHOTO_DEGREES, bilinear, fill=None)
-        steps = [v2.RandomResizedCrop(size), turn, v2.RandomHorizontalFlip()]
+    transform = v2.Compose([*torchvision_photo_steps(case.size), torchvision_normalize()])
+    return in_workers(case, Mapped(case.samples, functools.partial(torchvision_photo, transform)))
+
+
+def torchvision_photo_steps(size: tuple[int, int]) -> list[Any]:
+    from torchvision.transforms import v2
+
+    turn = v2.RandomRotation(work.PHOTO_DEGREES, v2.InterpolationMode.BILINEAR, fill=None)
+    return [v2.RandomResizedCrop(size), turn, v2.RandomHorizontalFlip()]
+
+
+def torchvision_normalize() -> Any:
+    from torchvision.transforms import v2
+
     to_float = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
-    to_float += [v2.Normalize(work.MEAN, work.STD, inplace=True)]
-    return v2.Compose([v2.Compose(steps), v2.Compose(to_float)])
+    return v2.Compose([*to_float, v2.Normalize(work.MEAN, work.STD, inplace=True)])
 
 
-def _torchvision_photo(transform: Any, path: str) -> tuple[torch.Tensor]:
+def torchvision_photo(transform: Any, path: str, views: int = 1) -> list[torch.Tensor]:
     from torchvision import io
 
     pixels: Any
@@ -103,14 +92,7 @@ def _torchvision_photo(transform: Any, path: str) -> tuple[torch.Tensor]:
         pixels = io.decode_image(path, "RGB")
     except RuntimeError:  # It reads fewer formats than Pillow.
         pixels = read_rgb(path)
-    return (transform(pixels),)
-
-
-def _torchvision_street(transform: Any, path: str, mask: str) -> tuple[torch.Tensor, ...]:
-    geometry, to_float = transform.transforms
-    # As a palette image, the mask is resampled by its nearest pixel.
-    image, labels = geometry(read_rgb(path), PIL.Image.open(mask).convert("P"))
-    return to_float(image), torch.from_numpy(np.asarray(labels, np.int64))
+    return [transform(pixels) for _ in range(views)]
 
 
 def read_rgb(path: str) -> PIL.Image.Image:
@@ -121,47 +103,17 @@ def read_rgb(path: str) -> PIL.Image.Image:
 
 def with_skimage(case: Case) -> Epochs:
     """In float32. Pillow reads the files, as it does behind `skimage.io.imread`."""
-    loads: dict[str, Callable[..., Any]] = {"eval": _skimage_eval, "streets": _skimage_street}
-    load = loads.get(case.workload, _skimage_photo)
-    return in_workers(case, Mapped(case.samples, functools.partial(load, case.size)))
+    return in_workers(case, Mapped(case.samples, functools.partial(skimage_photo, case.size)))
 
 
-def _skimage_photo(size: tuple[int, int], path: str) -> tuple[torch.Tensor]:
+def skimage_photo(size: tuple[int, int], path: str) -> tuple[torch.Tensor]:
     from skimage import transform, util
 
     image = np.asarray(read_rgb(path))
     image = transform.resize(util.img_as_float32(image[work.random_window(*image.shape[:2])]), size)
     image = transform.rotate(image, random.uniform(-work.PHOTO_DEGREES, work.PHOTO_DEGREES))
-    return (_normalized(image[:, :: random.choice((1, -1))]),)
+    return (normalized(image[:, :: random.choice((1, -1))]),)
 
 
-def _skimage_eval(size: tuple[int, int], path: str) -> tuple[torch.Tensor]:
-    from skimage import transform, util
-
-    image = util.img_as_float32(np.asarray(read_rgb(path)))
-    image = transform.resize(image, work.eval_size(*image.shape[:2]))
-    return (_normalized(image[work.centre_window(image.shape, size)]),)
-
-
-def _skimage_street(size: tuple[int, int], path: str, mask: str) -> tuple[torch.Tensor, ...]:
-    """Rotation, zoom and crop in one warp."""
-    from skimage import transform, util
-
-    image, labels = np.asarray(read_rgb(path)), np.asarray(PIL.Image.open(mask))
-    centre = (np.array(labels.shape[::-1]) - 1) / 2
-    corner = [random.randint(0, labels.shape[axis] - size[axis]) for axis in (1, 0)]
-    backward = transform.AffineTransform(translation=corner - centre) + transform.AffineTransform(
-        scale=1 / random.uniform(*work.STREET_ZOOM),
-        rotation=np.radians(random.uniform(-work.STREET_DEGREES, work.STREET_DEGREES)),
-        translation=centre,
-    )
-    image = transform.warp(util.img_as_float32(image), backward, output_shape=size)
-    labels = transform.warp(
-        labels.astype(np.float32), backward, output_shape=size, order=0, preserve_range=True
-    )
-    flip = random.choice((1, -1))
-    return _normalized(image[:, ::flip]), torch.from_numpy(labels[:, ::flip].astype(np.int64))
-
-
-def _normalized(image: np.ndarray) -> torch.Tensor:
+def normalized(image: np.ndarray) -> torch.Tensor:
     return torch.from_numpy((image - _MEAN) / _STD).permute(2, 0, 1)

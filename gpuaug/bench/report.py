@@ -20,6 +20,7 @@ NOT_MEASURED = "not measured"
 _PACKAGES = (
     "torch", "numpy", "numba", "pillow", "imagecodecs", "kornia", "triton", "nvidia-dali-cuda120",
     "torchvision", "scikit-image", "albumentations", "opencv-python", "opencv-python-headless",
+    "turboloader",
 )  # fmt: skip
 
 
@@ -115,4 +116,5 @@ def _draw_bars(axes: Any, results: list[Result]) -> None:
     axes.set_ylim(len(results) - 0.4, -0.6)
     axes.set_xlim(0, 1.15 * max((rate for r in results for rate in r.rates), default=1))
     axes.set_xlabel("images/s: the median round, and the range of all")
+    axes.xaxis.set_visible(any(result.rate for result in results))
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,18 +1,19 @@
-"""The process in which one contender runs. Orders and replies are lines of JSON."""
+"""The process in which one contender runs. Orders and replies are pickled."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import inspect
-import json
+import itertools
 import math
 import os
+import pickle
 import pkgutil
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,8 @@ class Runner:
     def __init__(self) -> None:
         self._waves = 1
 
-    def load(self, contender: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
-        self._contender, self._case = Contender(**contender), Case(**case)
+    def load(self, contender: Contender, case: Case) -> dict[str, Any]:
+        self._contender, self._case = contender, case
         self._build = pkgutil.resolve_name(self._contender.builder)
         for name in self._contender.needs:
             module = importlib.import_module(name)
@@ -45,9 +46,9 @@ class Runner:
     def warm_up(self, seconds: float, picture: str | None) -> dict[str, Any]:
         """Start, fill any cache, and choose the length of an epoch that lasts about `seconds`."""
         case, began = self._case, time.perf_counter()
-        self._epochs = self._build(case, **self._contender.options)
+        self.epochs = self._build(case, **self._contender.options)
         images = len(case.samples) if self._contender.cached else 1
-        batches = iter(self._epochs(max(case.cores, math.ceil(images / case.batch_size))))
+        batches = iter(self.epochs(max(case.cores, math.ceil(images / case.batch_size))))
         first = next(batches)
         self._synchronize()
         waited = time.perf_counter() - began
@@ -55,8 +56,7 @@ class Runner:
             check_batch(first, case, self._contender.device)
             if picture:
                 draw_batch(first).save(picture)
-        for _ in batches:
-            pass
+        self._consume(itertools.chain([first], batches))
         self._calibrate(seconds)
         _wait_until_idle()
         return {"first_batch_seconds": waited}
@@ -82,9 +82,17 @@ class Runner:
 
     def _run_epoch(self) -> tuple[int, float]:
         began = time.perf_counter()
-        images = sum(len(batch[0]) for batch in self._epochs(self._waves * self._case.cores))
+        images = self._consume(self.epochs(self._waves * self._case.cores))
         self._synchronize()
         return images, time.perf_counter() - began
+
+    def _consume(self, batches: Iterable[Sequence[Any]]) -> int:
+        images = 0
+        for batch in batches:
+            images += len(batch[0])
+            if self._case.step:
+                self._case.step(batch)
+        return images
 
     def _synchronize(self) -> None:
         if self._contender.device != "cpu":
@@ -93,19 +101,24 @@ class Runner:
 
 def check_batch(batch: Sequence[torch.Tensor], case: Case, device: str) -> None:
     """Refuse to time a contender that delivers something other than the rest do."""
-    wanted: list[Any] = [((case.batch_size, 3, *case.size), torch.float32, device)]
-    if case.workload == "streets":
-        wanted.append(((case.batch_size, *case.size), torch.int64, device))
+    kinds = {
+        "images": ((case.batch_size, 3, *case.size), torch.float32, device),
+        "masks": ((case.batch_size, *case.size), torch.int64, device),
+    }
+    wanted = [kinds[output] for output in case.outputs]
     found = [(tuple(part.shape), part.dtype, part.device.type) for part in batch]
     if found != wanted:
         raise ValueError(f"its batch is {found}, but the workload's is {wanted}")
 
 
 def draw_batch(batch: Sequence[torch.Tensor]) -> PIL.Image.Image:
-    """The first few images side by side, above their masks."""
-    images, *masks = (torch.cat(list(part[:8].cpu()), dim=-1).numpy() for part in batch)
-    rows = [((images.transpose(1, 2, 0) * STD + MEAN) * 255).round().clip(0, 255)]
-    rows += [mask[..., None] * (67, 151, 29) % 256 for mask in masks]
+    """The first few samples side by side, with a row for each part."""
+    rows = [
+        ((row.transpose(1, 2, 0) * STD + MEAN) * 255).round().clip(0, 255)
+        if row.ndim == 3
+        else row[..., None] * (67, 151, 29) % 256
+        for row in (torch.cat(list(part[:8].cpu()), dim=-1).numpy() for part in batch)
+    ]
     return PIL.Image.fromarray(np.concatenate(rows).astype(np.uint8))
 
 
@@ -147,21 +160,25 @@ def _peak_bytes() -> int | None:
     return total
 
 
+def describe_error(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # A worker's error ends in the cause, after a traceback.
+    gist = lines[-1] if lines[0].startswith("Caught ") else " ".join(lines)
+    return f"{type(error).__name__}: {gist}"[:400]
+
+
 def serve() -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for a reply.
     runner = Runner()
-    with contextlib.suppress(KeyboardInterrupt):
-        for line in sys.stdin:
-            order, arguments = json.loads(line)
+    with contextlib.suppress(KeyboardInterrupt, EOFError):
+        while True:
+            order, arguments = pickle.load(sys.stdin.buffer)
             try:
                 reply = getattr(runner, order)(**arguments)
             except Exception as error:
-                lines = str(error).strip().splitlines() or [""]
-                # A worker's error ends in the cause, after a traceback.
-                gist = lines[-1] if lines[0].startswith("Caught ") else " ".join(lines)
-                reply = {"error": f"{type(error).__name__}: {gist}"[:400]}
-            print(json.dumps(reply), file=replies)
+                reply = {"error": describe_error(error)}
+            pickle.dump(reply, replies)
 
 
 if __name__ == "__main__":

@@ -6,51 +6,36 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 CROP_AREA = (0.08, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
 PHOTO_DEGREES = 30
-EVAL_SIDE = 256
-STREET_DEGREES = 10
-STREET_ZOOM = (0.5, 2.0)
-
-
-class Workload(NamedTuple):
-    steps: str
-    size: tuple[int, int]
-    batch_size: int
-
-
-_PHOTO_STEPS = "decode, random resized crop, rotation, flip, normalize"
-WORKLOADS = {
-    "photos": Workload(_PHOTO_STEPS, (224, 224), 32),
-    "eval": Workload("decode, resize, centre crop, normalize", (224, 224), 32),
-    "streets": Workload(
-        "decode image and mask, rotation, zoom, random crop, flip, normalize", (512, 1024), 4
-    ),
-    "camera": Workload(_PHOTO_STEPS, (224, 224), 8),
-}
+PHOTO_STEPS = "decode, random resized crop, rotation, flip, normalize"
+PHOTO_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
 class Case:
-    """A workload on some files. A sample's files are its image and, for `streets`, its mask."""
+    """A workload on some samples. A sample is its image's file, and its mask's if it has one.
+
+    `outputs` names the parts of a batch, each "images" or "masks". `step`, if there is one,
+    consumes each batch on the clock.
+    """
 
     workload: str
     samples: Sequence[Sequence[str]]
     batch_size: int
     cores: int
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return WORKLOADS[self.workload].size
+    size: tuple[int, int] = (224, 224)
+    outputs: tuple[str, ...] = ("images",)
+    step: Callable[[Sequence[Any]], None] | None = None
 
 
 Epochs = Callable[[int], Iterable[Sequence[Any]]]
-"""Gives an epoch of so many batches. Each is (images,) or (images, masks)."""
+"""Gives an epoch of so many batches. Each has the case's `outputs`."""
 
 
 class CyclicSampler:
@@ -96,9 +81,3 @@ def random_window(height: int, width: int) -> tuple[slice, slice]:
 def centre_window(size: Sequence[int], crop: Sequence[int]) -> tuple[slice, slice]:
     top, left = round((size[0] - crop[0]) / 2), round((size[1] - crop[1]) / 2)
     return slice(top, top + crop[0]), slice(left, left + crop[1])
-
-
-def eval_size(height: int, width: int) -> tuple[int, int]:
-    """The size whose shorter side is `EVAL_SIDE`."""
-    shorter = min(height, width)
-    return EVAL_SIDE * height // shorter, EVAL_SIDE * width // shorter

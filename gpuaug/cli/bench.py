@@ -20,7 +20,7 @@ from gpuaug.bench import report
 from gpuaug.bench.comparison import Result, compare
 from gpuaug.bench.contenders import standard_contenders
 from gpuaug.bench.verdict import verdict
-from gpuaug.bench.workloads import WORKLOADS, Case
+from gpuaug.bench.workloads import PHOTO_STEPS, Case
 from gpuaug.cli import options
 
 _GENERATED_IMAGES = 64
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         "machine": machine,
         "folder": arguments.folder and str(arguments.folder),
         "images": len(paths),
-        "work": WORKLOADS["photos"].steps,
+        "work": PHOTO_STEPS,
         "batch_size": case.batch_size,
         "notes": notes,
         "results": [result.as_dict() for result in results],

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as comparison
-from benchmarks import host, inputs, migration, quality, targets
+from benchmarks import host, inputs, migration, quality, targets, workloads
 from gpuaug.bench.comparison import Result
 from gpuaug.bench.images import generate_photos, scene
 
@@ -37,6 +37,17 @@ def test_comparison(tmp_path, capsys):
     assert PIL.Image.open(tmp_path / "plot.png").format == "PNG"
 
 
+def test_a_step_consumes_each_batch_on_the_clock(tmp_path, capsys):
+    chosen = ["--workload", "tiny-step", "--contender", "gpuaug", "--device", "cpu"]
+    summary = run(comparison, tmp_path, *TINY, *chosen, "--rounds", 1, "--batch-size", 2)
+    (only,) = summary["results"][0]["rounds"]
+    steps = only["images"] / 2
+    # The step spins until its thread has had that time, however busy the machine is.
+    assert only["cpu_seconds"] >= steps * workloads.STEP_SECONDS
+    assert f" {steps / only['seconds']:.2f} |" in capsys.readouterr().out
+    assert [(row["against"], row["target"]) for row in summary["targets"]] == [(targets.PEER, 1)]
+
+
 @pytest.mark.parametrize(("ours", "met"), [(299, False), (300, True)])
 def test_a_target_is_met_or_missed(ours, met):
     results = [
@@ -47,7 +58,13 @@ def test_a_target_is_met_or_missed(ours, met):
 
 
 @pytest.mark.parametrize(
-    ("workload", "sizes"), [("streets", [(2048, 1024)] * 2), ("camera", [(4000, 3000)])]
+    ("workload", "sizes"),
+    [
+        ("streets", [(2048, 1024)] * 2),
+        ("camera", [(4000, 3000)]),
+        ("small", [(213, 160)]),
+        ("small-cached", [(192, 192)]),
+    ],
 )
 def test_inputs_are_made_once(tmp_path, workload, sizes):
     arguments = argparse.Namespace(data=None, files=1, scratch=tmp_path)
@@ -100,5 +117,5 @@ def test_agreement_notices_other_pictures(tmp_path, monkeypatch):
     monkeypatch.setattr(quality, "_BACKENDS", [("cpu", "cpu")])
     assert quality.agreement(model, photos) == {"cpu, cpu": 1}
     flipped = quality.T.Compose([quality.T.Resize((224, 224)), quality.T.RandomVerticalFlip(1)])
-    monkeypatch.setattr(quality.loaders, "gpuaug_transform", lambda workload: flipped)
+    monkeypatch.setattr(quality, "gpuaug_transform", lambda workload: flipped)
     assert quality.agreement(model, photos)["cpu, cpu"] < 1
