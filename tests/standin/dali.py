@@ -1,6 +1,7 @@
 """Runs a DALI graph that is meant for a card on the CPU, and puts its outputs on the stand-in."""
 
 import importlib.util
+import inspect
 import math
 from unittest import mock
 
@@ -25,6 +26,8 @@ def patches():
     def create_twin(pipeline, *args, device_id=None, **options):
         pipeline.stand_in_card = device_id
         create(pipeline, *args, device_id=None, **options)
+
+    create_twin.__signature__ = inspect.signature(create)  # `pipeline_def` reads it.
 
     def run_twin(pipeline, stream=None, /, **inputs):
         outputs, card = run(pipeline, **inputs), getattr(pipeline, "stand_in_card", None)

@@ -11,6 +11,7 @@ from tests.standin import installed
 
 
 def _report_faults():
+    _installation.__exit__(None, None, None)  # Later, torch could no longer leave its modes.
     if _ledger.faults:
         print(*_ledger.faults, sep="\n", file=sys.stderr, flush=True)
         os._exit(os.EX_SOFTWARE)
