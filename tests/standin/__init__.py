@@ -95,6 +95,7 @@ def _torch_patches():
         mem_get_info=lambda device=None: (total - memory.allocated(device), total),
         get_device_name=lambda device=None: _PROPERTIES.name,
         get_device_properties=lambda device=None: _PROPERTIES,
+        is_current_stream_capturing=lambda: False,
         empty_cache=lambda: None,
         manual_seed_all=lambda seed: None,
         _sleep=lambda cycles: streams.current().launch("sleep"),
@@ -105,5 +106,6 @@ def _torch_patches():
         current_accelerator=lambda check_available=False: torch.device("cuda"),
         current_device_index=streams.card_index,
         set_device_index=streams.set_card,
+        current_stream=streams.current,
         synchronize=streams.synchronize,
     )

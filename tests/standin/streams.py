@@ -105,6 +105,9 @@ class Stream:
     def synchronize(self):
         self.record_event().synchronize()
 
+    def is_capturing(self):
+        return False
+
     def block_host(self, cause):
         """For a call that waits without saying so."""
         ledger.note_hidden_wait(cause)
