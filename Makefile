@@ -7,7 +7,7 @@ COLAB := 'torch==2.11.*' 'torchvision==0.26.*' 'triton==3.6.*' 'numpy==2.1.*' 'n
 	'pillow==11.3.*'
 PYTEST := -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-gpu lint bench test-colab test-newest
+.PHONY: demo test test-gpu lint bench card test-colab test-newest
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -25,8 +25,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.base
+	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
+
+# Everything that needs a GPU, in under eight minutes. It installs nothing, so it needs no network.
+card:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.card
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
