@@ -27,6 +27,7 @@ from benchmarks import inputs
 from benchmarks.contenders import ours
 from benchmarks.loaders import gpuaug_transform
 from benchmarks.workloads import WORKLOADS, case_of
+from gpuaug import codecs
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
 from gpuaug.bench.loaders import leaves
@@ -35,7 +36,6 @@ from gpuaug.cli import options
 from gpuaug.samples.collate import collate
 from gpuaug.samples.columns import mark
 from gpuaug.samples.planning import plan_sample
-from gpuaug.storage import codecs
 from gpuaug.storage.store import Store
 
 TARGET_SHARE = 1 / 20

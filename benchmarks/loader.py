@@ -30,7 +30,7 @@ from gpuaug.bench import report
 from gpuaug.bench.loaders import Mapped, leaves
 from gpuaug.cli import options
 from gpuaug.datasets import ImageList
-from gpuaug.loader.recorder import Recorder
+from gpuaug.loader.monitor.recorder import Recorder
 
 BATCH_SIZE = 32
 Samples = Sequence[Sequence[str]]

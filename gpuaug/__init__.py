@@ -6,6 +6,7 @@ Every other module is private.
 
 from gpuaug import datasets, skimage, transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
+from gpuaug.codecs.limits import limits
 from gpuaug.diagnosis import diagnose, preview, profile, show
 from gpuaug.loader import DataLoader
 from gpuaug.plan.draws import rng
@@ -13,7 +14,6 @@ from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
 from gpuaug.samples.padding import pad_collate
 from gpuaug.storage import Cache
-from gpuaug.storage.limits import limits
 
 __version__ = "0.1.0"
 

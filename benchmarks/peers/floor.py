@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuaug import codecs
 from gpuaug.bench.workloads import Case, CyclicSampler, Epochs
-from gpuaug.storage import codecs
-from gpuaug.storage.types import Reading
+from gpuaug.codecs.types import Reading
 
 Decoder = Callable[[bytes, bool], Any]
 _TRIAL_BYTES = 2_000_000

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gpuaug.backends.base import Backend, BatchWork
+from gpuaug.codecs.types import Opened
 from gpuaug.plan.rows import groups
 from gpuaug.samples.jobs import Job
-from gpuaug.storage.types import Opened
 
 if TYPE_CHECKING:
     from gpuaug.backends.kornia import KorniaBackend

@@ -17,8 +17,8 @@ import PIL.ImageFilter
 
 from gpuaug._errors import BadSample
 from gpuaug.bench.workloads import PHOTO_BATCH_SIZE
-from gpuaug.storage.codecs import decode, read_header
-from gpuaug.storage.types import Reading
+from gpuaug.codecs import decode, read_header
+from gpuaug.codecs.types import Reading
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
 _MOST_LISTED = 20_000

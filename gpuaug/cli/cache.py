@@ -11,10 +11,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from tqdm import tqdm
 
 from gpuaug._errors import BadSample, StorageFailure
-from gpuaug.datasets.files import as_name, image_files, join
-from gpuaug.storage.disk_cache import DiskCache
-from gpuaug.storage.settings import format_size, parse_size
-from gpuaug.storage.sources import close_idle_connections
+from gpuaug.datasets.reading.files import as_name, image_files, join
+from gpuaug.storage.cache.disk import DiskCache
+from gpuaug.storage.cache.settings import format_size, parse_size
+from gpuaug.storage.sources.reading import close_idle_connections
 
 _READS_IN_FLIGHT = 32
 

@@ -16,11 +16,12 @@ from typing import Any
 
 from gpuaug._errors import BadSample, GpuaugWarning
 from gpuaug._machine import usable_cores
-from gpuaug.datasets import files, layouts
+from gpuaug.datasets import layouts
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.findings import Finding, collecting, reading
 from gpuaug.datasets.inspection import Inspected, MaskIds, inspect
-from gpuaug.datasets.list_labels import KINDS
+from gpuaug.datasets.lists.labels import KINDS
+from gpuaug.datasets.reading import files
 from gpuaug.storage.failures import redact
 
 _MOST_SHOWN = 20

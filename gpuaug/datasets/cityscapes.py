@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from gpuaug.datasets import files
 from gpuaug.datasets.base import Options
 from gpuaug.datasets.findings import fault
+from gpuaug.datasets.reading import files
 from gpuaug.datasets.segmentation import SegmentationFolder
 
 IGNORED = 255

@@ -10,8 +10,8 @@ import torch
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import FileDataset
-from gpuaug.datasets.deferred import pixel_boxes
 from gpuaug.datasets.findings import report
+from gpuaug.datasets.reading.deferred import pixel_boxes
 from gpuaug.plan.geometry import Size
 from gpuaug.storage.failures import redact
 

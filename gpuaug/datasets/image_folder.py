@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuaug.datasets import files
 from gpuaug.datasets.base import FileDataset, Transform, class_numbers
 from gpuaug.datasets.findings import advise, fault, report
 from gpuaug.datasets.packed import Numbers, Pairs, Paths
+from gpuaug.datasets.reading import files
 
 
 class ImageFolder(FileDataset):

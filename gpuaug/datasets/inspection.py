@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaug._errors import BadSample
+from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.detection import DetectionDataset
 from gpuaug.datasets.findings import Finding
@@ -16,7 +17,6 @@ from gpuaug.plan.geometry import Size
 from gpuaug.samples.leaves import Mask
 from gpuaug.storage import open_now
 from gpuaug.storage.failures import redact
-from gpuaug.storage.types import Header, Reading
 
 _SLACK = 1.0
 """Pixels by which a box may overhang, since tools round differently."""

@@ -7,15 +7,18 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from gpuaug.datasets import coco, files, pairing, segmentation, yolo_config
+from gpuaug.datasets import pairing, segmentation
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.cityscapes import Cityscapes
+from gpuaug.datasets.coco import dataset as coco
 from gpuaug.datasets.findings import fault
 from gpuaug.datasets.image_folder import ImageFolder
-from gpuaug.datasets.image_list import ImageList
+from gpuaug.datasets.lists.dataset import ImageList
 from gpuaug.datasets.packed import Paths
+from gpuaug.datasets.reading import files
 from gpuaug.datasets.voc import Voc
-from gpuaug.datasets.yolo import NOT_LABELS, Yolo
+from gpuaug.datasets.yolo import config as yolo_config
+from gpuaug.datasets.yolo.dataset import NOT_LABELS, Yolo
 from gpuaug.storage import exists, read_bytes
 
 LAYOUTS = ("images", "classes", "list", "segmentation", "cityscapes", "coco", "voc", "yolo")

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from gpuaug.datasets import files
 from gpuaug.datasets.findings import fault
+from gpuaug.datasets.reading import files
 
 _MASK_WORDS = "masks?|seg|segmentation|labels?|lab|gt|anno?|annotation|groundtruth|matte"
 _IMAGE_WORDS = "image|img|sat|rgb|input|leftimg8bit"

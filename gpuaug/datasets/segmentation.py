@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Unpack
 
 import torch
 
-from gpuaug.datasets import files, pairing, splits
+from gpuaug.datasets import pairing, splits
 from gpuaug.datasets.base import FileDataset, Options
-from gpuaug.datasets.deferred import mask_like
 from gpuaug.datasets.findings import advise, fault, report
 from gpuaug.datasets.packed import Pairs, Paths
+from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.deferred import mask_like
 from gpuaug.samples.leaves import Mask
 
 IMAGE_FOLDERS = ("images", "JPEGImages", "imgs", "image", "img", "img_dir")

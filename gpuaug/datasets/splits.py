@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gpuaug.datasets import files
 from gpuaug.datasets.findings import fault, reading, report, shown
-from gpuaug.datasets.list_cells import split as split_cells
-from gpuaug.datasets.text import lines_of
+from gpuaug.datasets.lists.cells import split as split_cells
+from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.text import lines_of
 
 _TITLES = ("id", "ids", "name", "image", "images", "image_id", "file", "filename")
 

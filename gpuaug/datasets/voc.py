@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.datasets import files, pairing, splits
+from gpuaug.datasets import pairing, splits
 from gpuaug.datasets.base import Options, class_name, class_numbers
 from gpuaug.datasets.detection import BACKGROUND, DetectionDataset, Objects, starts_of
-from gpuaug.datasets.documents import number, parse_xml, whole_number
 from gpuaug.datasets.findings import fault, reading, report, shown
 from gpuaug.datasets.packed import Paths
+from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.documents import number, parse_xml, whole_number
 from gpuaug.datasets.segmentation import IMAGE_FOLDERS, SegmentationFolder
 
 if TYPE_CHECKING:

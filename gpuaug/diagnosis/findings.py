@@ -11,10 +11,11 @@ from torch.utils import data
 
 from gpuaug._machine import ranks_on_this_machine, usable_cores
 from gpuaug.diagnosis.timeline import Timeline
-from gpuaug.loader import DataLoader, display, verdicts
-from gpuaug.loader.recorder import Span
-from gpuaug.loader.verdicts import KEEPING_UP, Slowdown, Staffing, Stage
-from gpuaug.storage.settings import format_size
+from gpuaug.loader import DataLoader
+from gpuaug.loader.monitor import display, verdicts
+from gpuaug.loader.monitor.recorder import Span
+from gpuaug.loader.monitor.verdicts import KEEPING_UP, Slowdown, Staffing, Stage
+from gpuaug.storage.cache.settings import format_size
 
 _NOTABLE_GROWTH = 64e6
 _NOTABLE_START_SECONDS = 0.1

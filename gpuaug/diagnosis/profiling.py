@@ -15,7 +15,7 @@ from torch.utils import data
 from gpuaug.diagnosis.replacements import READING, replacement_for
 from gpuaug.diagnosis.tracing import Tracer
 from gpuaug.diagnosis.watching import unwrapped
-from gpuaug.loader import display
+from gpuaug.loader.monitor import display
 from gpuaug.transforms.arguments import positive_int
 
 _PATIENCE_SECONDS = 10.0

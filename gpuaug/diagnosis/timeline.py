@@ -8,7 +8,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from gpuaug.loader.recorder import Span
+from gpuaug.loader.monitor.recorder import Span
 
 _MOST_SPANS = 512
 _RECENT_WAITS = 1024

@@ -13,8 +13,8 @@ import torch
 
 from gpuaug.backends.base import BatchWork
 from gpuaug.loader.failures import failure_of
-from gpuaug.loader.fetching import Fetched, FetchOrder
-from gpuaug.loader.order import Drawn
+from gpuaug.loader.resume.order import Drawn
+from gpuaug.loader.workers.fetching import Fetched, FetchOrder
 from gpuaug.samples.columns import Table
 from gpuaug.samples.jobs import Results
 from gpuaug.storage.store import Request, Store, name_of

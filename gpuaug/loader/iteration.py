@@ -5,41 +5,28 @@ from __future__ import annotations
 import functools
 import os
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gpuaug._errors import StallError
-from gpuaug.loader import datapipes, pinning
+from gpuaug.loader import pinning
+from gpuaug.loader.arguments import Arguments, recipe_of
 from gpuaug.loader.bad_samples import Row, Triage, repeat_good_rows
 from gpuaug.loader.batch import Batch
-from gpuaug.loader.feeds import Feed, LocalFeed
-from gpuaug.loader.fetching import Recipe
-from gpuaug.loader.order import Order
 from gpuaug.loader.pipeline import Pipeline
-from gpuaug.loader.pool import PoolFeed
-from gpuaug.loader.position import Position
+from gpuaug.loader.resume.order import Order
+from gpuaug.loader.resume.position import Position
+from gpuaug.loader.session import Session
 from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS
+from gpuaug.loader.workers import datapipes
+from gpuaug.loader.workers.feeds import Feed, LocalFeed
+from gpuaug.loader.workers.pool import PoolFeed
 from gpuaug.plan.draws import Draws, nested_scope
 from gpuaug.samples.collate import collate, filled
 
-if TYPE_CHECKING:
-    from gpuaug.loader.loader import DataLoader
-
 _EMPTIED: Any = object()
-
-
-def recipe_of(loader: DataLoader) -> Recipe:
-    return Recipe(
-        loader.dataset,
-        loader.leaves,
-        loader.collate_fn,
-        loader._auto_collation,
-        loader.drop_last,
-        loader.transform is not None,
-        loader.on_error,
-    )
 
 
 class Pass(_BaseDataLoaderIter):
@@ -50,8 +37,8 @@ class Pass(_BaseDataLoaderIter):
 
     _pipeline: Pipeline | None = None
 
-    def __init__(self, loader: DataLoader, position: Position) -> None:
-        self._loader, self._session, self._position = loader, loader._session, position
+    def __init__(self, loader: Arguments, session: Session, position: Position) -> None:
+        self._loader, self._session, self._position = loader, session, position
         self._recipe = recipe_of(loader)
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._pins = loader.pin_memory and pinning.can_pin()
@@ -64,7 +51,7 @@ class Pass(_BaseDataLoaderIter):
         if position.is_begun:
             self._triage.note_success()
         unseen = position.batches if self._is_iterable else 0
-        self._pipeline = Pipeline(loader, self._order, feed, unseen)
+        self._pipeline = Pipeline(loader, session, self._order, feed, unseen)
         try:
             self._pipeline.fill()
         except BaseException:

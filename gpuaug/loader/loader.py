@@ -14,15 +14,17 @@ from torch.utils import data
 
 from gpuaug._errors import SampleError, warn_once
 from gpuaug.backends.choice import BACKENDS
-from gpuaug.loader import randomness, trainers
-from gpuaug.loader.explain import explain
+from gpuaug.loader import trainers
+from gpuaug.loader.arguments import Arguments
 from gpuaug.loader.iteration import Pass
-from gpuaug.loader.order import generators_of, samplers_of
-from gpuaug.loader.position import Position, check_same, from_state, to_state
+from gpuaug.loader.monitor.explain import explain
+from gpuaug.loader.monitor.stats import Stats, summarise
+from gpuaug.loader.resume import randomness
+from gpuaug.loader.resume.order import generators_of, samplers_of
+from gpuaug.loader.resume.position import Position, check_same, from_state, to_state
 from gpuaug.loader.session import Session
-from gpuaug.loader.stats import Stats, summarise
 from gpuaug.samples.columns import Marks
-from gpuaug.storage.settings import Cache, as_cache
+from gpuaug.storage.cache.settings import Cache, as_cache
 from gpuaug.transforms.containers import as_transform
 
 T_co = TypeVar("T_co", covariant=True)
@@ -35,7 +37,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class DataLoader(data.DataLoader[T_co]):
+class DataLoader(Arguments[T_co]):
     """torch's DataLoader, which also decodes and augments the leaves of its samples.
 
     It takes all of torch's arguments, with their meanings, and these:
@@ -132,7 +134,7 @@ class DataLoader(data.DataLoader[T_co]):
             position.base_seed = position.base_seed or session.kept_seed
         session.current, session.upcoming = position, Position(position.epoch + 1)
         session.recorder.workers = self.num_workers
-        begun = Pass(self, position)
+        begun = Pass(self, session, position)
         session.passes.add(begun)
         self._mind_repeated_order(position)
         return begun
@@ -217,7 +219,7 @@ class DataLoader(data.DataLoader[T_co]):
 
         It fetches one sample in this process, and leaves the run as it was.
         """
-        return explain(self)
+        return explain(self, self._session)
 
     def close(self) -> None:
         """End every pass, thread and worker, and free the caches. The loader can be used again."""

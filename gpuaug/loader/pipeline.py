@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import default_collate
@@ -16,24 +16,23 @@ from torch.utils.data import default_collate
 from gpuaug._errors import BackendUnavailable, StallError
 from gpuaug.backends.choice import resolve_device
 from gpuaug.device.streams import queued_work
+from gpuaug.loader.arguments import Arguments
 from gpuaug.loader.batch import Batch, Bell
-from gpuaug.loader.feeds import Feed
-from gpuaug.loader.fetching import Fetched, FetchOrder
-from gpuaug.loader.order import Drawn, Order
+from gpuaug.loader.monitor.watchdog import Watchdog, what_is_stuck
 from gpuaug.loader.rendering import RenderPool
+from gpuaug.loader.resume.order import Drawn, Order
+from gpuaug.loader.session import Session
 from gpuaug.loader.threads import Hold
-from gpuaug.loader.watchdog import Watchdog, what_is_stuck
+from gpuaug.loader.workers.feeds import Feed
+from gpuaug.loader.workers.fetching import Fetched, FetchOrder
 from gpuaug.transforms.containers import as_transform
-
-if TYPE_CHECKING:
-    from gpuaug.loader.loader import DataLoader
 
 _USUAL_PREFETCH = 2
 _CHECK_SECONDS = 0.1
 _QUICK_FETCH_SECONDS, _EXTRA_QUICK_FETCHES = 0.0005, 5
 
 
-def _work_before_the_pass(loader: DataLoader) -> list[torch.cuda.Event]:
+def _work_before_the_pass(loader: Arguments) -> list[torch.cuda.Event]:
     if torch.cuda.is_initialized():
         # A bad device is reported by the first batch that needs it.
         with contextlib.suppress(BackendUnavailable):
@@ -47,9 +46,11 @@ class Pipeline:
     `unseen` is the number of an iterable dataset's batches to fetch and drop, after a resume.
     """
 
-    def __init__(self, loader: DataLoader, order: Order, feed: Feed, unseen: int) -> None:
+    def __init__(
+        self, loader: Arguments, session: Session, order: Order, feed: Feed, unseen: int
+    ) -> None:
         self._loader, self._order, self._feed, self._unseen = loader, order, feed, unseen
-        self._session = loader._session
+        self._session = session
         self._in_order = loader.in_order or not loader.num_workers
         self._bell: Bell = SimpleQueue()
         self._pending: list[Batch] = []

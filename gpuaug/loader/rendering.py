@@ -19,6 +19,7 @@ import torch
 
 from gpuaug._machine import keep_torch_on_this_thread
 from gpuaug.backends.base import Backend
+from gpuaug.codecs.types import Opened
 from gpuaug.loader.batch import Batch, requests_for
 from gpuaug.loader.threads import Hold, is_compiling, join_all, start_thread
 from gpuaug.plan.rows import groups, in_tables, picked
@@ -28,7 +29,6 @@ from gpuaug.samples.jobs import Job
 from gpuaug.samples.planning import Planner
 from gpuaug.samples.tracks import OpenFiles
 from gpuaug.storage.store import Request, Store
-from gpuaug.storage.types import Opened
 from gpuaug.transforms.base import Transform
 
 # Long enough for a kernel to compile, which is the longest that a thread holds a lock.

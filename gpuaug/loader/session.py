@@ -8,24 +8,28 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from gpuaug.backends.base import Backend
 from gpuaug.backends.choice import open_backend, resolve_device
+from gpuaug.loader.arguments import Arguments
 from gpuaug.loader.bad_samples import Skipped
-from gpuaug.loader.fetching import Recipe
-from gpuaug.loader.pool import Pool
-from gpuaug.loader.position import Position
-from gpuaug.loader.ranks import thread_count
-from gpuaug.loader.recorder import Recorder
-from gpuaug.loader.worker import Setup
+from gpuaug.loader.monitor.recorder import Recorder
+from gpuaug.loader.resume.position import Position
+from gpuaug.loader.resume.ranks import thread_count
+from gpuaug.loader.workers.fetching import Recipe
+from gpuaug.loader.workers.pool import Pool
+from gpuaug.loader.workers.worker import Setup
 from gpuaug.storage.store import Counters, Store
 
-if TYPE_CHECKING:
-    from gpuaug.loader.iteration import Pass
-    from gpuaug.loader.loader import DataLoader
-
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class OpenPass(Protocol):
+    @property
+    def has_raised(self) -> bool: ...
+
+    def close(self) -> None: ...
 
 
 class Session:
@@ -40,7 +44,7 @@ class Session:
         self.current: Position | None = None
         self.unused: Position | None = None
         self.finished: Position | None = None
-        self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self.passes: weakref.WeakSet[OpenPass] = weakref.WeakSet()
         self.skipped = Skipped()
         self.recorder = Recorder()
         self.threads = 0
@@ -52,7 +56,7 @@ class Session:
         self._process = os.getpid()
         _sessions.add(self)
 
-    def open(self, loader: DataLoader) -> Backend:
+    def open(self, loader: Arguments) -> Backend:
         """The backend, with `store` and `threads` ready to serve it."""
         arguments = loader.device, loader.backend, loader.memory_format, loader.cache
         if self._backend is None or arguments != self._opened_for:
@@ -82,7 +86,7 @@ class Session:
     def counters(self) -> Counters:
         return self._store.counters() if self._store else Counters()
 
-    def pool(self, loader: DataLoader, recipe: Recipe, position: Position) -> Pool:
+    def pool(self, loader: Arguments, recipe: Recipe, position: Position) -> Pool:
         kept = self._pool
         if kept is not None:
             is_alike = all(map(operator.is_, kept.setup.recipe, recipe))
@@ -106,7 +110,7 @@ class Session:
         if self.current is position:
             self.current = None
 
-    def leave(self, ended: Pass) -> None:
+    def leave(self, ended: OpenPass) -> None:
         self.passes.discard(ended)
         if not self.passes and self._store is not None:
             self._store.rest()

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import data
 
-from gpuaug.loader.order import samplers_of
+from gpuaug.loader.resume.order import samplers_of
 
 _ORIGIN = "_gpuaug_origin"
 

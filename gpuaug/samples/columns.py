@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gpuaug._errors import BadSample, Misuse
+from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.rows import Unalike, common
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Boxes, Keypoints
@@ -18,7 +19,6 @@ from gpuaug.samples.leaves import Group, Image, Leaf, Mask, Masks, PixelLeaf
 from gpuaug.samples.nest import SCALARS, Path
 from gpuaug.samples.recording import is_costly
 from gpuaug.samples.sources import InMemory, is_pil_image
-from gpuaug.storage.types import Reading, Source
 
 Marks = Mapping[Any, Callable[[Any], Any]]
 """The loader's `leaves`: what to call on the entry at each key, position or tuple of them."""

@@ -13,11 +13,11 @@ import torch
 from numpy import ndarray
 
 from gpuaug._errors import Misuse
+from gpuaug.codecs.types import Opened, Patch, Window
 from gpuaug.plan.passes import Programs
 from gpuaug.plan.patching import coarsest_reductions, fit_to_patches
 from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.sources import InMemory
-from gpuaug.storage.types import Opened, Patch, Window
 
 _ID_RANGES = {torch.bool: (0, 1)} | {
     dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import register_pytree_node
 
 from gpuaug._errors import BadSample, Misuse
+from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_of
 from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.passes import Programs
@@ -22,7 +23,6 @@ from gpuaug.samples.recording import History, Recorder, Recording, rerooted
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
 from gpuaug.samples.tracks import Resolver, Track
 from gpuaug.storage.store import name_of
-from gpuaug.storage.types import Reading, Source
 
 _IMAGE_READINGS = {
     "RGB": Reading("RGB"),

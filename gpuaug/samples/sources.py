@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuaug import codecs
 from gpuaug._errors import BadSample
-from gpuaug.storage import codecs
-from gpuaug.storage.types import Header, Patch, Reading, Source, Window
+from gpuaug.codecs.types import Header, Patch, Reading, Source, Window
 
 _MOST_USUAL_CHANNELS = 16
 _ARRAYS = (np.ndarray, torch.Tensor)

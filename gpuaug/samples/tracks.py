@@ -11,13 +11,13 @@ import numpy as np
 from numpy import ndarray
 
 from gpuaug._errors import BadSample, Misuse
+from gpuaug.codecs.types import Opened
 from gpuaug.plan.draws import TableDraws
 from gpuaug.plan.ops import Op, Ops, Warp, orientation
 from gpuaug.plan.rows import Rows, common, picked, take
 from gpuaug.samples.recording import Recording
 from gpuaug.samples.sources import InMemory
 from gpuaug.storage.known_headers import open_for_header
-from gpuaug.storage.types import Opened
 
 OpenFiles = dict[Hashable, Opened]
 """One sample's files, each under its leaf's `_file_key`."""

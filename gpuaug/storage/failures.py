@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpuaug._errors import BadSample, StorageFailure
-from gpuaug.storage.limits import limits
+from gpuaug.codecs.limits import limits
 
 T = TypeVar("T")
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from gpuaug import codecs
 from gpuaug._errors import BadSample
-from gpuaug.storage import codecs
+from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
 from gpuaug.storage.opened import EncodedImage
-from gpuaug.storage.sources import read_stamp, read_stamped
+from gpuaug.storage.sources.reading import read_stamp, read_stamped
 from gpuaug.storage.store import name_of, open_now
-from gpuaug.storage.types import Header, Opened, Patch, Reading, Source, Window
 
 # About 40 MB. Once full it keeps what it has, which under shuffling beats evicting.
 _MOST_FILES = 100_000

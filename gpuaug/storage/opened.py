@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuaug import codecs
 from gpuaug._errors import BadSample
-from gpuaug.storage import codecs
-from gpuaug.storage.types import Header, Patch, Reading, Window
+from gpuaug.codecs.types import Header, Patch, Reading, Window
 
 
 class EncodedImage:

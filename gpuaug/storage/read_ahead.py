@@ -11,7 +11,7 @@ from collections.abc import Callable
 from gpuaug._errors import StorageFailure
 from gpuaug.storage.failures import redact
 from gpuaug.storage.latency import Latency
-from gpuaug.storage.sources import close_idle_connections
+from gpuaug.storage.sources.reading import close_idle_connections
 
 MOST_BYTES_AHEAD = 256 << 20
 _IDLE_SECONDS = 5.0

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 
 from gpuaug._errors import StorageFailure
-from gpuaug.storage.archives import distrust_archives
-from gpuaug.storage.disk_cache import DiskCache
+from gpuaug.codecs.types import Opened, Reading, Source
+from gpuaug.storage.cache.disk import DiskCache
+from gpuaug.storage.cache.pixels import PixelCache, keeps_pixels, key_of
+from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, is_on
 from gpuaug.storage.failures import redact
 from gpuaug.storage.opened import EncodedImage
-from gpuaug.storage.pixel_cache import PixelCache, keeps_pixels, key_of
 from gpuaug.storage.read_ahead import ReadAhead, Ticket
-from gpuaug.storage.settings import Cache, as_cache, bytes_in, is_on
-from gpuaug.storage.sources import read_bytes
-from gpuaug.storage.types import Opened, Reading, Source
+from gpuaug.storage.sources.archives import distrust_archives
+from gpuaug.storage.sources.reading import read_bytes
 
 # After this many hits in a row, the latency of storage no longer matters.
 _HITS_THAT_HIDE_STORAGE = 256

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gpuaug._errors import BadSample
+from gpuaug.codecs.types import Reading
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import Cast, Colour, Ops, Present
 from gpuaug.plan.rows import groups
@@ -16,7 +17,6 @@ from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.leaves import Image, Masks, PixelLeaf
 from gpuaug.samples.sources import InMemory, as_array, in_memory, is_pil_image
 from gpuaug.samples.tracks import Plan, Track
-from gpuaug.storage.types import Reading
 
 _OFF_THE_CANVAS = (-2.0, -2.0, -1.0, -1.0)
 _KINDS_IN_MEMORY = {"<tensor>": "tensor", "<array>": "array"}

@@ -9,13 +9,13 @@ import torch
 from gpuaug.plan.colour import Colour
 
 from gpuaug.backends.cpu import render_alone
+from gpuaug.codecs.types import Reading
 from gpuaug.plan import geometry
 from gpuaug.plan.fuse import fuse_image, fuse_map
 from gpuaug.plan.ops import Displace, Fill, Quantize, Warp, crop, orientation
 from gpuaug.samples.jobs import Job
 from gpuaug.samples.sources import InMemory
 from gpuaug.storage.opened import EncodedImage
-from gpuaug.storage.types import Reading
 
 FILL = Fill((90.0,), mask=255)
 AFFINE = ("crop", "flip", "resize", "rotate", "pad")

@@ -6,11 +6,11 @@ import torch
 from gpuaug.plan.colour import Colour
 from torch.testing import assert_close
 
+from gpuaug.codecs.types import Patch
 from gpuaug.plan.fuse import fuse_map
 from gpuaug.plan.ops import Fill, Warp, crop, orientation
 from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.samples.jobs import Job
-from gpuaug.storage.types import Patch
 from tests.backends import programs
 from tests.backends.pixels.examples import EXAMPLES
 from tests.backends.programs import (

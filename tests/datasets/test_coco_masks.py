@@ -1,6 +1,6 @@
 import pytest
 
-from gpuaug.datasets.coco_masks import draw, pack
+from gpuaug.datasets.coco.masks import draw, pack
 
 SQUARE = [1, 1, 3, 1, 3, 3, 1, 3]
 MIDDLE = [".....", ".##..", ".##..", "....."]

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import gpuaug
-from gpuaug.datasets import ImageList, text
+from gpuaug.datasets import ImageList
+from gpuaug.datasets.reading import text
 from tests.datasets.helpers import first_batch, picture, write
 
 ROWS = [("my cat 1.jpg", 3), ("собаки/b.PNG", 0)]

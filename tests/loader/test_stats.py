@@ -9,8 +9,8 @@ import torch
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.loader.recorder import Recorder
-from gpuaug.loader.stats import summarise
+from gpuaug.loader.monitor.recorder import Recorder
+from gpuaug.loader.monitor.stats import summarise
 from gpuaug.storage import store
 from gpuaug.storage.opened import EncodedImage
 from tests.loader.helpers import NOISE, Calls, Files, Noise, grey_files, run

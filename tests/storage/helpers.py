@@ -15,8 +15,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from gpuaug.storage import failures, sources
-from gpuaug.storage.types import Reading
+from gpuaug.codecs.types import Reading
+from gpuaug.storage import failures
+from gpuaug.storage.sources import reading as sources
 
 RGB, LABELS, UNCHANGED = Reading("RGB"), Reading("labels"), Reading("unchanged")
 

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.storage import archives, exists, list_files, read_bytes
-from gpuaug.storage.limits import limits
+from gpuaug.codecs.limits import limits
+from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug.storage.sources import archives
 from tests.storage.helpers import noise
 
 FILES = {

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from gpuaug._errors import BadSample, GpuaugWarning
-from gpuaug.storage import Cache, Store, disk_cache
-from gpuaug.storage.disk_cache import DiskCache
+from gpuaug.storage import Cache, Store
+from gpuaug.storage.cache import disk as disk_cache
+from gpuaug.storage.cache.disk import DiskCache
 from tests.storage.helpers import encode, noise, one_pass, pixels_of, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

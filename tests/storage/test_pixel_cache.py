@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from gpuaug._errors import BadSample, GpuaugWarning
-from gpuaug.storage import Cache, Store, open_now, shelves
-from gpuaug.storage.pixel_cache import ENTRY_OVERHEAD
-from gpuaug.storage.types import Reading
+from gpuaug.codecs.types import Reading
+from gpuaug.storage import Cache, Store, open_now
+from gpuaug.storage.cache import tiers as tiers
+from gpuaug.storage.cache.pixels import ENTRY_OVERHEAD
 from tests.storage.helpers import (
     LABELS,
     RGB,
@@ -37,8 +38,8 @@ def paths(tmp_path):
 
 @pytest.fixture
 def default_budget_of_four(monkeypatch):
-    monkeypatch.setattr(shelves, "_accounts", {})
-    monkeypatch.setattr(shelves, "spare_memory", lambda: 8 * ENTRY)
+    monkeypatch.setattr(tiers, "_accounts", {})
+    monkeypatch.setattr(tiers, "spare_memory", lambda: 8 * ENTRY)
 
 
 def npy(array):
@@ -219,7 +220,7 @@ def test_running_out_of_device_memory_ends_admission(paths, monkeypatch):
         attempts.append(1)
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(shelves, "upload_all", exhausted)
+    monkeypatch.setattr(tiers, "upload_all", exhausted)
     np.testing.assert_array_equal(one_pass(store, paths)[1:], [noise(n) for n in range(1, 8)])
     assert (len(attempts), store.counters().cache_hits, store.counters().cached_bytes) == (
         1,

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from gpuaug.storage import Cache, as_cache
-from gpuaug.storage.settings import parse_size
+from gpuaug.storage.cache.settings import parse_size
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import fsspec
 import pytest
 
 from gpuaug._errors import BadSample, Misuse, StorageFailure
+from gpuaug.codecs.limits import limits
 from gpuaug.storage import exists, list_files, read_bytes
 from gpuaug.storage.failures import redact
-from gpuaug.storage.limits import limits
 
 
 @pytest.fixture
@@ -133,6 +133,6 @@ def test_credentials_are_hidden_and_names_are_not(url, shown):
 def test_local_reads_load_no_network_library(file):
     code = (
         "import sys, gpuaug.storage as s; s.read_bytes(sys.argv[1]);"
-        "assert not {'fsspec', 'aiohttp', 'gpuaug.storage.web'} & set(sys.modules)"
+        "assert not {'fsspec', 'aiohttp', 'gpuaug.storage.sources.web'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, str(file)], check=True)

@@ -13,10 +13,11 @@ import fsspec.config
 import pytest
 
 from gpuaug._errors import BadSample, StorageFailure
+from gpuaug.codecs.limits import limits
 from gpuaug.datasets import Coco, ImageFolder, ImageList, Voc, Yolo
-from gpuaug.storage import archives, exists, http_client, list_files, read_bytes
-from gpuaug.storage.limits import limits
-from gpuaug.storage.sources import close_idle_connections, read_stamp, read_stamped
+from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug.storage.sources import archives, http_client
+from gpuaug.storage.sources.reading import close_idle_connections, read_stamp, read_stamped
 from tests.datasets import helpers as layouts
 from tests.storage.helpers import eventually, noise, serving
 

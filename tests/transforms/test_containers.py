@@ -8,8 +8,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import gpuaug
+from gpuaug import codecs
 from gpuaug import transforms as T
-from gpuaug.storage import codecs
 from tests.loading import blocks, load, noise
 
 DOT = gpuaug.Image(np.ones((1, 1), np.uint8))

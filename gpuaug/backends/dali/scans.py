@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuaug.storage.types import Header
+from gpuaug.codecs.types import Header
 
 _START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
 _PROGRESSIVE_FRAME = 0xC2

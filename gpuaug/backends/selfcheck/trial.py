@@ -11,12 +11,12 @@ import PIL.Image
 import torch
 
 from gpuaug.backends.base import Backend
+from gpuaug.codecs.types import Reading
 from gpuaug.plan.fuse import fuse_images, fuse_maps
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import Colour, Op
 from gpuaug.samples.jobs import Job, Results
 from gpuaug.storage.opened import EncodedImage
-from gpuaug.storage.types import Reading
 
 # What backends are promised to agree within.
 _MEAN_LEVELS, _MASK_SHARE = 2.0, 0.995

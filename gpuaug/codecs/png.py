@@ -1,0 +1,225 @@
+"""PNG files of every depth and colour type, interlaced or not."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import zlib
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+
+from gpuaug.codecs import exif
+from gpuaug.codecs.raster import (
+    UINT8,
+    UINT16,
+    Raster,
+    colour_palette,
+    damaged,
+    grey_palette,
+    truncated,
+)
+from gpuaug.codecs.types import Header, Window
+
+SIGNATURES = (b"\x89PNG\r\n\x1a\n",)
+
+_GREY, _PALETTE = 0, 3
+_SAMPLES = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}
+_KINDS = frozenset(
+    [(colour, bits) for colour in _SAMPLES for bits in (8, 16) if (colour, bits) != (_PALETTE, 16)]
+    + [(colour, bits) for colour in (_GREY, _PALETTE) for bits in (1, 2, 4)]
+)
+# The left, top, column step and row step of each pass of an interlaced file.
+_ADAM7 = (
+    (0, 0, 8, 8),
+    (4, 0, 8, 8),
+    (0, 4, 4, 8),
+    (2, 0, 4, 4),
+    (0, 2, 2, 4),
+    (1, 0, 2, 2),
+    (0, 1, 1, 2),
+)
+_AFTER_HEADER = 33
+_CHUNK_OVERHEAD = 12
+_LARGEST_KEPT_SCRATCH = 64 * 2**20
+_chunk = struct.Struct(">I4s").unpack_from
+_image_header = struct.Struct(">4sIIBBHBI").unpack_from
+_per_thread = threading.local()
+
+
+def read_header(data: bytes) -> Header:
+    try:
+        name, width, height, bits, colour, methods, interlace, checksum = _image_header(data, 12)
+        if name != b"IHDR" or zlib.crc32(data[12:29]) != checksum:
+            raise damaged("PNG", "its header fails its checksum")
+        if (colour, bits) not in _KINDS or methods or interlace > 1:
+            raise damaged("PNG", "its header describes no kind of PNG")
+        orientation = _walk_to_end(data)
+    except struct.error:
+        raise truncated("PNG") from None
+    channels = 3 if colour == _PALETTE else _SAMPLES[colour]
+    dtype, one_bit = UINT16 if bits == 16 else UINT8, bits == 1 == channels
+    return Header("PNG", height, width, channels, dtype, orientation, one_bit=one_bit)
+
+
+def _walk_to_end(data: bytes) -> int:
+    """Find the closing chunk, and give the EXIF orientation met on the way."""
+    position, orientation, has_pixels = _AFTER_HEADER, 1, False
+    while True:
+        length, name = _chunk(data, position)
+        stride = length + _CHUNK_OVERHEAD
+        if name == b"IDAT":
+            # Encoders write hundreds of equal chunks, so leap to the last but one if it is there.
+            leap = position + ((len(data) - position) // stride - 1) * stride
+            if leap > position and data.startswith(data[position : position + 8], leap):
+                position = leap
+            has_pixels = True
+        elif name == b"IEND":
+            break
+        elif name == b"eXIf":
+            start = position + (14 if data.startswith(b"Exif", position + 8) else 8)
+            orientation = exif.orientation(data, start, position + 8 + length)
+        elif not name.isalpha():
+            raise damaged("PNG", f"there is no chunk at byte {position}")
+        position += stride
+    if not has_pixels:
+        raise damaged("PNG", "it holds no pixels")
+    return orientation
+
+
+def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
+    bits, colour, interlaced = data[24], data[25], data[28]
+    pixel_bits = bits * _SAMPLES[colour]
+    palette = grey_palette(bits) if colour == _GREY and bits < 8 else None
+    if colour == _PALETTE:
+        palette = colour_palette(_contents(data, b"PLTE", until=b"IDAT")[0])
+    if interlaced:
+        return Raster(_deinterlaced(data, header, bits, pixel_bits), palette)
+    left, top, right, bottom = window
+    left -= left % (8 // min(pixel_bits, 8))
+    byte_window = left * pixel_bits // 8, top, _whole_bytes(right * pixel_bits), bottom
+    rows = _unfiltered(data, header, pixel_bits, byte_window)
+    return Raster(_samples(rows, right - left, bits), palette, False, left, top)
+
+
+def _unfiltered(data: bytes, header: Header, pixel_bits: int, window: Window) -> np.ndarray:
+    """The bytes in `window` of a file that is not interlaced."""
+    kernels, libdeflate = _kernels(), _libdeflate()
+    row_bytes, pitch = _whole_bytes(header.width * pixel_bits), _whole_bytes(pixel_bits)
+    left, top, right, bottom = window
+    out = np.empty((bottom - top, right - left), UINT8)
+    start = kernels.lines_bytes(row_bytes) + kernels.PADDING
+    if libdeflate is None:
+        scratch = _inflated_by_zlib(data, start, header.height * (row_bytes + 1))
+        _check(kernels.unfilter(scratch, start, out, row_bytes, pitch, window))
+        return out
+    scratch = _scratch(start + bottom * (row_bytes + 1) + kernels.SLACK + len(data))
+    chunks = np.frombuffer(data, UINT8, -1, _AFTER_HEADER)
+    layout = header.height, row_bytes, pitch, window
+    _check(kernels.inflate_and_unfilter(libdeflate, chunks, scratch, start, out, *layout))
+    return out
+
+
+def _deinterlaced(data: bytes, header: Header, bits: int, pixel_bits: int) -> np.ndarray:
+    kernels = _kernels()
+    samples = np.empty((header.height, header.width, pixel_bits // bits), header.dtype)
+    passes = [samples[top::down, left::across] for left, top, across, down in _ADAM7]
+    passes = [part for part in passes if part.size]
+    widths = [_whole_bytes(part.shape[1] * pixel_bits) for part in passes]
+    sizes = [len(part) * (row_bytes + 1) for part, row_bytes in zip(passes, widths, strict=True)]
+    start = kernels.lines_bytes(max(widths)) + kernels.PADDING
+    scratch = _inflated_by_zlib(data, start, sum(sizes))
+    for part, row_bytes, size in zip(passes, widths, sizes, strict=True):
+        rows, window = np.empty((len(part), row_bytes), UINT8), (0, 0, row_bytes, len(part))
+        _check(kernels.unfilter(scratch, start, rows, row_bytes, _whole_bytes(pixel_bits), window))
+        part[:] = _samples(rows, part.shape[1], bits)
+        start += size
+    return samples
+
+
+def _samples(rows: np.ndarray, width: int, bits: int) -> np.ndarray:
+    if bits >= 8:
+        return (rows if bits == 8 else rows.view(">u2")).reshape(len(rows), width, -1)
+    if bits == 1:
+        return np.unpackbits(rows, axis=1, count=width)[..., None]
+    samples, per_byte = np.empty((len(rows), width, 1), UINT8), 8 // bits
+    for place in range(per_byte):
+        part = samples[:, place::per_byte, 0]
+        part[:] = rows[:, : part.shape[1]] >> (8 - bits * (place + 1)) & (2**bits - 1)
+    return samples
+
+
+def _inflated_by_zlib(data: bytes, start: int, size: int) -> np.ndarray:
+    """Scratch with the file's `size` bytes of filtered rows at `start`."""
+    kernels, stream = _kernels(), zlib.decompressobj()
+    rows = stream.decompress(b"".join(_contents(data, b"IDAT")), size + kernels.SLACK)
+    if len(rows) < size or not stream.eof:
+        _check(kernels.TOO_SHORT if stream.eof else kernels.BAD_STREAM)
+    scratch = _scratch(start + size + kernels.PADDING)
+    scratch[start : start + size] = np.frombuffer(rows, UINT8, size)
+    return scratch
+
+
+def _contents(data: bytes, wanted: bytes, until: bytes = b"IEND") -> list[bytes]:
+    """The contents of each chunk of one name, checked. There must be one."""
+    position, found = _AFTER_HEADER, []
+    while (chunk := _chunk(data, position))[1] != until:
+        end = position + 8 + chunk[0]
+        if chunk[1] == wanted:
+            found.append(data[position + 8 : end])
+            if zlib.crc32(found[-1], zlib.crc32(wanted)).to_bytes(4) != data[end : end + 4]:
+                _check(_kernels().BAD_CHECKSUM)
+        position = end + 4
+    if not found:
+        raise damaged("PNG", f"it has no {wanted.decode()} chunk")
+    return found
+
+
+def _check(status: int) -> None:
+    if not status:
+        return
+    kernels = _kernels()
+    if status == kernels.NO_MEMORY:
+        raise MemoryError
+    reasons = {
+        kernels.BAD_CHECKSUM: "a chunk fails its checksum",
+        kernels.BAD_STREAM: "its compressed data is corrupt",
+        kernels.TOO_SHORT: "it holds fewer rows than it claims",
+        kernels.BAD_FILTER: "a row has an unknown filter",
+    }
+    raise damaged("PNG", reasons[status])
+
+
+def _scratch(size: int) -> np.ndarray:
+    """This thread's working memory. Fresh megabytes would cost a page fault every 4 KiB."""
+    scratch = getattr(_per_thread, "scratch", None)
+    if scratch is None or len(scratch) < size:
+        scratch = np.empty(size + size // 4, UINT8)
+        if size <= _LARGEST_KEPT_SCRATCH:
+            _per_thread.scratch = scratch
+    return scratch
+
+
+def _whole_bytes(bits: int) -> int:
+    return (bits + 7) // 8
+
+
+@cache
+def _kernels() -> ModuleType:
+    from gpuaug.codecs import unfilter
+
+    return unfilter
+
+
+@cache
+def _libdeflate() -> np.ndarray | None:
+    """The addresses of libdeflate's functions, where imagecodecs brings it as a shared library."""
+    try:
+        from imagecodecs import _deflate
+    except ImportError:
+        return None
+    from gpuaug.codecs.native import addresses
+
+    functions = addresses(_deflate.__file__, _kernels().LIBDEFLATE_FUNCTIONS)
+    return None if functions is None else np.array(functions, np.int64)

@@ -1,0 +1,106 @@
+"""COCO's masks: checked and packed when the file is parsed, and drawn by pycocotools.
+
+That library trusts its input, so whatever would make it overrun memory is refused here.
+"""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuaug._errors import BadSample
+from gpuaug.codecs.limits import limits
+
+_FARTHEST_POINT = 10**6
+_LONGEST_OUTLINE = 2**21
+_COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])++")
+
+
+def pack(segmentation: Any) -> bytes:
+    """Empty if the annotation has no mask."""
+    try:
+        if not segmentation:
+            return b""
+        if isinstance(segmentation, dict):
+            return pickle.dumps(_runs(segmentation["counts"], segmentation["size"]))
+        is_nested = isinstance(segmentation[0], list)
+        return pickle.dumps(_polygons(segmentation if is_nested else [segmentation]))
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise BadSample(
+            "its segmentation is neither polygons, [[x, y, ...]], nor run lengths with a size and "
+            "counts. Mend it, or pass masks=False."
+        ) from error
+
+
+def _runs(counts: Any, size: Any) -> dict[str, Any]:
+    if not isinstance(counts, str):
+        counts = np.array(counts, np.int32).ravel().tolist()
+    return {"size": np.array(size, np.int32).reshape(2).tolist(), "counts": counts}
+
+
+def _polygons(polygons: list[Any]) -> list[list[float]]:
+    outlines = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in polygons]
+    if not all(np.abs(points).max(initial=0) <= _FARTHEST_POINT for points in outlines):
+        raise ValueError("a point is far off any image")
+    # Fewer than three points enclose nothing, and pycocotools would take two for a box.
+    return [points.ravel().tolist() for points in outlines if len(points) > 2]
+
+
+def draw(shapes: Sequence[bytes | bytearray], height: int, width: int) -> np.ndarray:
+    """(H, W, N) uint8 masks of 0 and 1."""
+    from pycocotools import mask
+
+    if (size := height * width * len(shapes)) > limits.max_decoded_bytes:
+        raise limits._exceeded("max_decoded_bytes", f"the masks would take {size:,} bytes")
+    pixels = np.zeros((height, width, len(shapes)), np.uint8)
+    for channel, packed in enumerate(shapes):
+        shape = pickle.loads(packed) if packed else []
+        if isinstance(shape, dict):
+            pixels[:, :, channel] = _drawn_runs(shape, height, width)
+        elif shape:
+            _check_lengths(shape)
+            runs = mask.merge(mask.frPyObjects(shape, height, width))
+            # The copy is strided and slow, so it keeps to the object's box.
+            x, y, across, down = map(int, mask.toBbox(runs))
+            box = np.s_[y : y + down, x : x + across]
+            pixels[:, :, channel][box] = mask.decode(runs)[box]
+    return pixels
+
+
+def _check_lengths(polygons: list[list[float]]) -> None:
+    for polygon in polygons:
+        if np.abs(np.subtract(polygon[2:], polygon[:-2])).sum() > _LONGEST_OUTLINE:
+            raise BadSample(
+                "a polygon is over a million pixels long. Mend it, or pass masks=False."
+            )
+
+
+def _drawn_runs(runs: dict[str, Any], height: int, width: int) -> np.ndarray:
+    from pycocotools import mask
+
+    counts, area = runs["counts"], height * width
+    if runs["size"] == [height, width]:
+        if isinstance(counts, list) and sum(counts) == area and min(counts) >= 0:
+            return mask.decode(mask.frPyObjects(runs, height, width))
+        # pycocotools refuses runs that are too long, but leaves stray memory after short ones.
+        is_text = isinstance(counts, str) and _COMPRESSED_RUNS.fullmatch(counts)
+        if is_text and not _fits(counts, area - 1) and _fits(counts, area):
+            return mask.decode(runs)
+    raise BadSample(
+        f"the run lengths of a mask of size {runs['size']} do not cover its image of size "
+        f"{[height, width]}. Mend that annotation, or pass masks=False."
+    )
+
+
+def _fits(counts: str, area: int) -> bool:
+    from pycocotools import mask
+
+    try:
+        mask.decode({"size": [area, 1], "counts": counts})
+    except ValueError:
+        return False
+    return True

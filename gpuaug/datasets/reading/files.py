@@ -1,0 +1,112 @@
+"""Finds a dataset's files in folders, archives and URLs alike."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug.storage.sources.reading import is_archive
+
+PathLike = str | os.PathLike[str]
+
+# Some of these cannot be decoded. They are listed so that they fail by name and do not go missing.
+IMAGE_EXTENSIONS = (
+    "jpg", "jpeg", "jpe", "jfif", "png", "apng", "bmp", "gif", "tif", "tiff", "webp", "avif",
+    "ppm", "pgm", "pbm", "pnm", "mpo", "npy", "jp2", "tga", "heic", "heif", "jxl",
+)  # fmt: skip
+SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
+
+_IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
+_SPLIT_SYNONYMS = (SPLITS[:2], SPLITS[2:5], SPLITS[5:])
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|@eaDir/)")
+_READS_IN_FLIGHT = 32
+
+
+def as_name(path: PathLike) -> str:
+    name = os.fsdecode(path)
+    name = name.replace(os.sep, "/") if os.altsep else name
+    return name if name.endswith("://") else name.rstrip("/") or name[:1] or "."
+
+
+def join(folder: str, name: str) -> str:
+    """`name` below `folder`, unless it is absolute. Archives and URLs do not resolve dots."""
+    if name.startswith("/") or "://" in name or name[1:3] == ":/":
+        return name
+    while name.startswith("./"):
+        name = name[2:]
+    while name.startswith("../") and not os.path.isdir(folder):
+        folder, name = parent(folder), name[3:]
+    return folder if name in ("", ".") else f"{folder.removesuffix('/')}/{name}"
+
+
+def parent(path: str) -> str:
+    if posixpath.basename(path) in (".", ".."):
+        return f"{path}/.."
+    if chained := re.fullmatch(r"((?:zip|tar)://)(.+?)(::.+)", path):
+        return chained[1] + posixpath.dirname(chained[2]) + chained[3]
+    return posixpath.dirname(path) or "."
+
+
+def without_extension(path: str) -> str:
+    return posixpath.splitext(path)[0]
+
+
+def has_extension(path: str, *extensions: str) -> bool:
+    name = path.partition("::")[0].partition("?")[0] if "://" in path else path
+    # A member of an archive follows the query of the archive's URL.
+    return name.lower().endswith(extensions) or path.lower().endswith(extensions)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_ENDINGS)
+
+
+def visible_files(folder: str) -> Iterator[str]:
+    """The files below `folder`, without those that systems and editors leave behind."""
+    return (name for name in list_files(folder) if not _HIDDEN.search(name))
+
+
+def image_files(folder: str) -> Iterator[str]:
+    return filter(is_image_name, visible_files(folder))
+
+
+def first_existing(folder: str, names: Iterable[str]) -> str | None:
+    return next(filter(exists, (join(folder, name) for name in dict.fromkeys(names))), None)
+
+
+def split_names(split: str) -> list[str]:
+    """`split`, then the other names by which it goes."""
+    others = next((group for group in _SPLIT_SYNONYMS if split in group), ())
+    return [split, *(name for name in others if name != split)]
+
+
+def dataset_root(root: PathLike) -> str:
+    """`root`, or the one folder in which an archive wraps the dataset's folders."""
+    name = as_name(root)
+    if not is_archive(name):
+        return name
+    top, is_deep = None, False
+    for file in visible_files(name):
+        folder, _, rest = file.partition("/")
+        if rest and top not in (None, folder):
+            return name
+        top, is_deep = folder if rest else top, is_deep or "/" in rest
+    return f"{name}/{top}" if is_deep else name
+
+
+def read_ahead(sources: Sequence[str]) -> Iterator[Future[bytes]]:
+    """The contents of many small files in order, with a progress bar if they are slow to come."""
+    from tqdm import tqdm
+
+    pending: deque[Future[bytes]] = deque()
+    with ThreadPoolExecutor(_READS_IN_FLIGHT, "gpuaug-annotations") as pool:
+        for source in tqdm(sources, "Reading annotations", unit="file", delay=3, leave=False):
+            pending.append(pool.submit(read_bytes, source))
+            if len(pending) > 2 * _READS_IN_FLIGHT:
+                yield pending.popleft()
+        yield from pending

@@ -1,0 +1,1 @@
+"""Tells what a loader runs, where its time goes, and what it waits for."""

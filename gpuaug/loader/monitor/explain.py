@@ -1,0 +1,158 @@
+"""`loader.explain()`: plans one sample, and says what would run where."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from torch.utils import data
+
+from gpuaug.backends.base import Backend
+from gpuaug.loader.arguments import Arguments, recipe_of
+from gpuaug.loader.failures import failure_of
+from gpuaug.loader.monitor.display import Text
+from gpuaug.loader.resume import randomness
+from gpuaug.loader.resume.order import generators_of
+from gpuaug.loader.session import Session
+from gpuaug.loader.workers.fetching import NO_ROW, Fetched, Fetcher, FetchOrder
+from gpuaug.plan.ops import ArrayForm, Barrier, Cast, Colour, Op, Present, Warp
+from gpuaug.plan.passes import COPY, SAMPLINGS, Programs
+from gpuaug.samples import nest
+from gpuaug.samples.jobs import Job, Results
+from gpuaug.samples.planning import Planner
+from gpuaug.samples.tracks import Track
+from gpuaug.transforms.containers import as_transform
+
+_MOST_TRIED = 8
+
+
+def explain(loader: Arguments, session: Session) -> Text:
+    workers = loader.num_workers
+    lines = [f"__getitem__ runs in {f'{workers} worker(s)' if workers else 'this process'}."]
+    with _generators_kept(loader):
+        fetched = _one_sample(loader)
+        if fetched is None:
+            lines.append("The dataset is empty.")
+        elif not fetched.has_leaves:
+            lines.append("Its samples have no leaves, so no backend runs: batches are torch's.")
+        else:
+            lines += _rendering(loader, session, fetched)
+    return Text("\n".join(lines))
+
+
+@contextlib.contextmanager
+def _generators_kept(loader: Arguments) -> Iterator[None]:
+    """Looking at a sample must not change the run."""
+    sources = (randomness.GLOBAL_SOURCES | generators_of(loader)).values()
+    states = [source.read() for source in sources]
+    try:
+        yield
+    finally:
+        for source, state in zip(sources, states, strict=True):
+            source.write(state)
+
+
+def _candidates(loader: Arguments) -> Iterator[Any]:
+    if isinstance(loader.dataset, data.IterableDataset):
+        yield None
+        return
+    # The sampler comes last, since drawing from one may change it.
+    if isinstance(loader.dataset, Sized):
+        yield from range(min(len(loader.dataset), _MOST_TRIED))
+    for entry in itertools.islice(loader._index_sampler, 1):
+        yield from entry if loader._auto_collation else [entry]
+
+
+def _one_sample(loader: Arguments) -> Fetched | None:
+    """The first sample that can be fetched."""
+    fetcher = Fetcher(recipe_of(loader)._replace(drop_last=False), [NO_ROW])
+    fetched = None
+    for index in _candidates(loader):
+        fetched = fetcher.fetch(FetchOrder([index], b"explain/", is_spare=True))
+        if fetched.error is not None:
+            raise fetched.error
+        if not fetched.failures:
+            return None if fetched.is_end else fetched
+    if fetched is not None:
+        raise fetched.failures[0].error(fetched.indices[0]) from fetched.failures[0].cause
+    return None
+
+
+def _rendering(loader: Arguments, session: Session, fetched: Fetched) -> Iterator[str]:
+    backend = session.open(loader)
+    table, index = fetched.tables[0], fetched.indices[0]
+    table.results, planner = Results(1), Planner(table, [0], [fetched.keys[0]], [{}])
+    extend = None if loader.transform is None else as_transform(loader.transform)._extend
+    try:
+        jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
+    except Exception as error:
+        raise failure_of(error, "a transform").error(index) from error
+    threads = session.threads
+    yield f"The {backend.name} backend runs on {backend.device}, with {threads} thread(s)."
+    if loader.transform is not None:
+        yield f"Transform: {loader.transform!r}"
+    yield f"One draw for dataset[{index!r}]:"
+    for column in table.leaves:
+        for view in range(column.views or 1):
+            name = nest.describe(column.path) + (f", view {view}" if column.views else "")
+            if job := jobs.get(key := (column.path, view)):
+                yield from _pixels(f"{name}: {column.leaf!r}", job, planner.tracks[key], backend)
+            else:
+                yield f"  {name}: {type(column.leaf).__name__}, moved on the host"
+    yield from (f"Note: {note}" for note in backend.notes)
+
+
+def _pixels(title: str, job: Job, track: Track, backend: Backend) -> Iterator[str]:
+    header, programs = job.sources[0].header, job.programs
+    yield (
+        f"  {title}, {header.format} {_size((header.height, header.width))} to "
+        f"{tuple(programs.shapes[0].tolist())} {job.dtype}"
+    )
+    ops = [op for _, op in track.ops if isinstance(op, Warp) or not programs.labels]
+    ops = [op for op in ops if not isinstance(op, ArrayForm | Present | Barrier)]
+    yield f"    steps: {', '.join(map(_op, ops)) or 'none'}"
+    passes = list(_passes(programs))
+    yield f"    fused into {len(passes)} pass(es): {'; '.join(passes)}"
+    yield from (f"    {stage}: {runner}" for stage, runner in backend.route(job))
+
+
+def _size(size: Any) -> str:
+    return f"({size[0]:.0f}, {size[1]:.0f})"
+
+
+def _op(op: Op) -> str:
+    if isinstance(op, Cast):
+        return "cast to float" if op.peak is None else f"cast to 0..{op.peak}"
+    if isinstance(op, Colour):
+        return "scale and shift values"
+    if not isinstance(op, Warp):
+        return type(op).__name__
+    (along_x, skew_x, _), (skew_y, along_y, _), perspective = op.backward[0]
+    if skew_x or skew_y or perspective[:2].any():
+        kind = "warp"
+    elif abs(along_x) != 1 or abs(along_y) != 1:
+        kind = "resize"
+    elif min(along_x, along_y) < 0:
+        kind = "flip"
+    else:
+        kind = "crop" if op.fill is None else "shift or pad"
+    return f"{kind} to {_size(op.sizes[0])}"
+
+
+def _passes(programs: Programs) -> Iterator[str]:
+    for at in range(programs.counts[0]):
+        one = programs.passes[0, at]
+        resizes, recolours = one.filter, one.mixed or one.offset.any()
+        parts = {
+            f"cut {_size((one.window[1] - one.window[0])[::-1])}": True,
+            f"antialiased resize to {_size(one.middle)}": resizes,
+            "flip": one.step.min() < 0,
+            f"{SAMPLINGS[int(one.sampling)]} warp to {_size(one.size)}": one.sampling != COPY,
+            "colour matrix": recolours or (one.scale[: int(one.outputs)] != 1).any(),
+            "fill": one.border_count,
+        }
+        yield " + ".join(part for part, is_there in parts.items() if is_there)
+        if one.then >= 0:
+            yield type(programs.steps[int(one.then)]).__name__

@@ -1,0 +1,1 @@
+"""The order of a pass, and the place in it that a checkpoint keeps."""

@@ -1,0 +1,1 @@
+"""Runs the dataset's own code, in this process or in workers."""

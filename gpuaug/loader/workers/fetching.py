@@ -1,0 +1,206 @@
+"""Runs the dataset's own code for one batch, in whichever process or thread that is to happen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from gpuaug._errors import BadSample, Misuse
+from gpuaug.loader.failures import Failure, failure_of
+from gpuaug.plan.draws import enter_scope, nested_scope
+from gpuaug.plan.rows import in_tables, picked
+from gpuaug.samples.columns import Marks, Table, marked
+
+NO_ROW = -1
+
+
+class Recipe(NamedTuple):
+    """What fetching needs of the loader's arguments."""
+
+    dataset: Any
+    leaves: Marks | None
+    collate_fn: Callable[[Any], Any]
+    is_batched: bool
+    drop_last: bool
+    has_transform: bool
+    on_error: str
+
+    @property
+    def has_default_collate(self) -> bool:
+        return self.collate_fn is data.default_collate or self.collate_fn is data.default_convert
+
+    @property
+    def expects_leaves(self) -> bool:
+        """False for a program written for torch, whose collate_fn wants its samples untouched."""
+        collate_fn = getattr(self.collate_fn, "func", self.collate_fn)
+        is_ours = (getattr(collate_fn, "__module__", None) or "").startswith("gpuaug.")
+        return self.has_transform or bool(self.leaves) or self.has_default_collate or is_ours
+
+
+class FetchOrder(NamedTuple):
+    """A batch to fetch. Its samples' keys are `key` and their places, counted from `start`."""
+
+    indices: Sequence[Any]
+    key: bytes
+    start: int = 0
+    is_spare: bool = False
+
+
+@dataclass(slots=True)
+class Fetched:
+    """A batch's rows: in `tables`, or among the `failures`. With no leaves it is `collated`."""
+
+    indices: Sequence[Any] = ()
+    keys: Sequence[bytes] = ()
+    tables: Sequence[Table] = ()
+    failures: dict[int, Failure] = field(default_factory=dict)
+    has_leaves: bool = False
+    is_collated: bool = False
+    collated: Any = None
+    error: BaseException | None = None
+    is_end: bool = False
+    seconds: float = 0.0
+
+
+class Fetcher:
+    """Serves one pass. It keeps the row that it is busy with in `at[0]`, for the watchdog."""
+
+    def __init__(self, recipe: Recipe, at: Any, worker: int = 0) -> None:
+        self._recipe, self._at, self._worker = recipe, at, worker
+        self._expects_leaves = recipe.expects_leaves
+        self._is_iterable = isinstance(recipe.dataset, data.IterableDataset)
+        self._stream: Iterator[Any] | None = None
+        self._streamed = 0
+        self._getitems = _batch_getter(recipe.dataset) if recipe.is_batched else None
+
+    def open(self) -> None:
+        """Begin an iterable dataset's stream."""
+        if self._is_iterable and self._stream is None:
+            self._stream = iter(self._recipe.dataset)
+
+    def fetch(self, order: FetchOrder) -> Fetched:
+        began, fetched = perf_counter(), Fetched()
+        try:
+            with nested_scope(b"%b%d/fetch" % (order.key, order.start)):
+                values = (self._read_on if self._is_iterable else self._look_up)(order, fetched)
+                self._at[0] = NO_ROW
+                if not fetched.is_end:
+                    self._tabulate(values, fetched)
+                    self._collate_unless_rendered(order, fetched, values)
+        except Exception as error:
+            fetched = Fetched(error=error)
+        self._at[0] = NO_ROW
+        fetched.seconds = perf_counter() - began
+        return fetched
+
+    def _look_up(self, order: FetchOrder, fetched: Fetched) -> Any:
+        fetched.indices, fetched.keys = (
+            order.indices,
+            _keys(order.key, order.start, len(order.indices)),
+        )
+        getitems = self._getitems
+        if getitems is None:
+            return self._one_by_one(self._recipe.dataset.__getitem__, fetched)
+        try:
+            values = getitems(order.indices)
+        except Exception:  # Asking for each alone finds those that are at fault.
+            values = self._one_by_one(lambda index: _only(getitems([index])), fetched)
+            if not fetched.failures:
+                raise
+        return values
+
+    def _one_by_one(self, get: Callable[[Any], Any], fetched: Fetched) -> list[Any]:
+        values, at, keys = [], self._at, fetched.keys
+        for row, index in enumerate(fetched.indices):
+            at[0] = row
+            enter_scope(keys[row])
+            try:
+                values.append(get(index))
+            except Exception as error:
+                values.append(None)
+                fetched.failures[row] = failure_of(error, "__getitem__")
+        return values
+
+    def _read_on(self, order: FetchOrder, fetched: Fetched) -> list[Any]:
+        first, values = self._streamed, []
+        keys = _keys(b"%bstream %d/" % (order.key, self._worker), first, len(order.indices))
+        self.open()
+        assert self._stream is not None
+        for row, key in enumerate(keys):
+            self._at[0] = row
+            enter_scope(key)
+            try:
+                values.append(next(self._stream))
+            except StopIteration:
+                self._stream = iter(())
+                break
+            except Exception as error:  # A generator that has raised cannot go on.
+                raise failure_of(error, "__iter__").error(first + row) from error
+            self._streamed += 1
+        fetched.is_end = not values or (self._recipe.drop_last and len(values) < len(keys))
+        fetched.indices, fetched.keys = range(first, self._streamed), keys
+        return values
+
+    def _tabulate(self, values: Any, fetched: Fetched) -> None:
+        """`__getitems__` may return anything that collate_fn understands, which makes no table."""
+        marks = self._recipe.leaves
+        if not isinstance(values, list | tuple) or len(values) != len(fetched.indices):
+            if self._recipe.has_transform or marks:
+                raise Misuse("__getitems__ must return a list with one sample for each index.")
+            return
+
+        def fail(row: int, error: Exception) -> None:
+            fetched.failures[row] = failure_of(error, "__getitem__")
+
+        def table(rows: list[int]) -> Table:
+            samples = picked(values, rows)
+            if any(sample is None for sample in samples):
+                raise _NoSample("the dataset returned None. Return a sample, or raise an error.")
+            if not self._expects_leaves and not (plain := Table(samples, rows, False)).leaves:
+                return plain
+            return Table([marked(sample, marks) for sample in samples] if marks else samples, rows)
+
+        rows = [row for row in range(len(values)) if row not in fetched.failures]
+        fetched.tables = in_tables(rows, table, fail)
+
+    def _collate_unless_rendered(self, order: FetchOrder, fetched: Fetched, values: Any) -> None:
+        recipe = self._recipe
+        fetched.has_leaves = recipe.has_transform or any(table.leaves for table in fetched.tables)
+        if fetched.has_leaves or order.is_spare or not self._only_nones_to_filter(fetched):
+            return
+        try:
+            fetched.collated = recipe.collate_fn(values if recipe.is_batched else values[0])
+        except (TypeError, RuntimeError):
+            if recipe.collate_fn is not data.default_collate or not fetched.tables:
+                raise
+            return  # gpuaug's own collation takes dataclasses, and names the samples that differ.
+        fetched.is_collated, fetched.tables, fetched.keys = True, (), fetched.keys[:1]
+        fetched.failures.clear()
+
+    def _only_nones_to_filter(self, fetched: Fetched) -> bool:
+        """Programs written for torch return None for a bad sample, and drop it in collate_fn."""
+        is_theirs = not self._expects_leaves and self._recipe.on_error == "raise"
+        return all(is_theirs and type(f.cause) is _NoSample for f in fetched.failures.values())
+
+
+class _NoSample(BadSample):
+    pass
+
+
+def _only(values: Any) -> Any:
+    return values[0] if isinstance(values, list | tuple) else values
+
+
+def _keys(prefix: bytes, start: int, count: int) -> list[bytes]:
+    return [b"%b%d" % (prefix, place) for place in range(start, start + count)]
+
+
+def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
+    # Subset's merely loops, which would hide which sample is being fetched.
+    if getattr(type(dataset), "__getitems__", None) is data.Subset.__getitems__:
+        return dataset.__getitems__ if _batch_getter(dataset.dataset) else None
+    return getattr(dataset, "__getitems__", None) or None

@@ -1,0 +1,139 @@
+"""How a fetched batch travels from a worker."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import traceback
+from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from gpuaug.loader.workers.fetching import Fetched
+
+E = TypeVar("E", bound=BaseException)
+
+# Below this, an array is quicker through the pipe than through shared memory.
+_LARGE_BYTES = 16_384
+_ALIGNMENT = 64
+_NUMPY_DTYPES = {
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.float16, torch.float32, torch.float64,
+}  # fmt: skip
+
+SHARED_MEMORY_REMEDY = (
+    "Enlarge /dev/shm (in Docker, --shm-size=8g or --ipc=host), lower num_workers, prefetch_factor "
+    "or batch_size, or return gpuaug.Image(path) in place of pixels, which needs almost none."
+)
+
+
+def pack(ticket: int, fetched: Fetched, worker: int) -> memoryview:
+    """A message for `pickle.loads`. If the batch cannot travel, it holds the error instead."""
+    try:
+        return ForkingPickler.dumps((ticket, _sendable(fetched, worker)))
+    except Exception as error:
+        error.add_note(f"The samples {list(fetched.indices)} could not be sent from their worker.")
+        return ForkingPickler.dumps((ticket, Fetched(error=_portable(error, worker))))
+
+
+def _sendable(fetched: Fetched, worker: int) -> Fetched:
+    failures = {
+        row: failure._replace(cause=_portable(failure.cause, worker))
+        for row, failure in fetched.failures.items()
+    }
+    return replace(
+        fetched,
+        tables=_Tables(fetched.tables) if fetched.tables else (),  # type: ignore[arg-type]
+        failures=failures,
+        error=fetched.error and _portable(fetched.error, worker),
+    )
+
+
+def _portable(error: E, worker: int) -> E | RuntimeError:
+    """A copy that is sure to unpickle, with the worker's traceback as a note."""
+    text = "".join(traceback.format_exception(error))
+    copy: E | RuntimeError
+    if "shared memory" in str(error) or "</torch_" in str(error):
+        copy = RuntimeError(f"Worker {worker} ran out of shared memory. {SHARED_MEMORY_REMEDY}")
+    else:
+        try:
+            copy = pickle.loads(pickle.dumps(error))
+        except Exception:
+            copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In worker {worker}:\n{text}")
+    return copy
+
+
+class ByValue:
+    """Unpickles as `value`, even if that holds lambdas or local classes."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stream = io.BytesIO()
+        _Pickler(stream, protocol=5).dump(self._value)
+        return pickle.loads, (stream.getvalue(),)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        # What can be imported goes by name, so that the user's classes stay the same classes.
+        if kind is FunctionType or isinstance(value, type):
+            if "<" in value.__qualname__:
+                import cloudpickle
+
+                return pickle.loads, (cloudpickle.dumps(value),)
+        elif kind is np.ndarray:
+            if not value.flags.forc:
+                return np.ascontiguousarray(value).__reduce_ex__(5)
+        elif kind is torch.Tensor and _has_array_form(value):
+            return _tensor, (value.numpy(force=True),)
+        return NotImplemented
+
+
+def _has_array_form(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES and not tensor.requires_grad
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array)
+
+
+class _Tables:
+    """Unpickles as `tables`, with all their large arrays in one block of shared memory."""
+
+    def __init__(self, tables: Any) -> None:
+        self._tables = tables
+        self._large: list[memoryview] = []
+
+    def _stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_BYTES:
+            return True
+        self._large.append(buffer.raw())
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stream = io.BytesIO()
+        _Pickler(stream, protocol=5, buffer_callback=self._stays_in_band).dump(self._tables)
+        if not self._large:
+            return pickle.loads, (stream.getvalue(),)
+        spans, end = [], 0
+        for view in self._large:
+            start = end + -end % _ALIGNMENT
+            spans.append((start, end := start + view.nbytes))
+        block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(end))
+        for (start, stop), view in zip(spans, self._large, strict=True):
+            block.numpy()[start:stop] = view
+        return _load_tables, (stream.getvalue(), block, spans)
+
+
+def _load_tables(pickled: bytes, block: torch.Tensor, spans: list[tuple[int, int]]) -> Any:
+    memory = block.numpy()
+    return pickle.loads(pickled, buffers=[memory[start:stop] for start, stop in spans])

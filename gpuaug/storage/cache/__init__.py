@@ -1,0 +1,1 @@
+"""Keeps bytes on disk, and decoded pixels in memory or on the device."""

@@ -1,0 +1,252 @@
+"""Local copies of slow files. The format is laid out in docs/storage.md, and must stay readable.
+
+Readers take no lock: an entry appears by a rename, and carries its own checksum. Writers take
+turns, so the budget holds across processes and a kill leaves at most one partial file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import struct
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from gpuaug._errors import BadSample, warn_once
+from gpuaug._machine import home
+from gpuaug.storage.failures import Pause
+from gpuaug.storage.sources import local
+from gpuaug.storage.sources import reading as sources
+
+try:
+    import fcntl
+except ImportError:  # Windows, where processes may overrun the budget between them.
+    fcntl = None  # type: ignore[assignment]
+
+FOLDER = "gpuaug-files-v1"
+_MAGIC = b"GPUAUG\x00\x01"
+# The magic, the key, a CRC-32 of all that follows the header, and the lengths of stamp and data.
+_HEADER = struct.Struct("<8s32sIIQ")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.entry")
+_LEDGER, _PARTIAL = "usage", "incoming.part"
+_LEDGER_DIGITS = 20
+# Long enough for another process to count a million entries.
+_LOCK_SECONDS = 30.0
+
+
+class Usage(NamedTuple):
+    files: int
+    size: int
+
+
+class DiskCache:
+    """One loader's view of a cache folder. Nothing is touched before the first read."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None, budget: int | None = None) -> None:
+        self.root = Path(home() if folder is None else folder).expanduser().absolute() / FOLDER
+        self._budget = budget
+        self._writing = threading.Lock()
+        self._has_counted = False
+        self._is_broken = False
+        self._too_large = 1 << 63
+        self._checked_urls: set[bytes] = set()
+        self.not_kept = 0
+
+    def read(self, source: str, pause: Pause = time.sleep) -> tuple[bytes, bool]:
+        """The file's bytes, and whether they came from the cache."""
+        name = sources.absolute(source)
+        key = hashlib.sha256(name.encode(errors="surrogateescape")).digest()
+        entry = self._load(key)
+        if entry is not None and self._is_fresh(source, key, entry[1], pause):
+            return entry[0], True
+        data, stamp = sources.read_stamped(source, pause)
+        if not self._save(key, stamp, data):
+            self.not_kept += 1
+        elif sources.is_remote(source):
+            self._checked_urls.add(key)
+        return data, False
+
+    def _is_fresh(self, source: str, key: bytes, stamp: str, pause: Pause) -> bool:
+        if key in self._checked_urls:
+            return True
+        if not stamp or stamp != sources.read_stamp(source, pause):
+            return False
+        # A round trip for each file in each epoch would undo most of the gain.
+        if sources.is_remote(source):
+            self._checked_urls.add(key)
+        return True
+
+    def _path(self, key: bytes) -> str:
+        name = key.hex()
+        return f"{self.root}/{name[:2]}/{name}.entry"
+
+    def _load(self, key: bytes) -> tuple[bytes, str] | None:
+        """The data and its stamp, or None for an entry that is missing or damaged."""
+        try:
+            raw = local.read(self._path(key))
+            magic, own_key, crc, stamp_size, size = _HEADER.unpack_from(raw)
+        except (OSError, BadSample, struct.error):
+            return None
+        body = memoryview(raw)[_HEADER.size :]
+        if (magic, own_key, stamp_size + size, crc) != (_MAGIC, key, len(body), zlib.crc32(body)):
+            return None
+        return bytes(body[stamp_size:]), bytes(body[:stamp_size]).decode(errors="replace")
+
+    def _save(self, key: bytes, stamp: str, data: bytes) -> bool:
+        mark = stamp.encode(errors="replace")
+        head = _HEADER.pack(_MAGIC, key, zlib.crc32(data, zlib.crc32(mark)), len(mark), len(data))
+        path = self._path(key)
+        if self._is_broken or (len(data) >= self._too_large and not os.path.exists(path)):
+            return False
+        try:
+            with self._turn_to_write() as ledger:
+                if not self._reserve(ledger, path, len(head) + len(mark) + len(data)):
+                    self._too_large = min(self._too_large, len(data))
+                    return False
+                self._write(path, head + mark, data)
+        except OSError as error:
+            self._stop_writing(error)
+            return False
+        return True
+
+    def _stop_writing(self, error: OSError) -> None:
+        self._is_broken = True
+        warn_once(
+            f"The disk cache in {self.root.parent} takes no more files ({error}). The rest are "
+            "read from their source. Free some space, or choose another folder with "
+            "Cache(dir=...).",
+            key=f"disk cache {self.root}",
+        )
+
+    @contextlib.contextmanager
+    def _turn_to_write(self) -> Iterator[IO[bytes]]:
+        """The ledger, with every other writer shut out."""
+        with self._writing:
+            if self._is_broken:
+                raise OSError("an earlier write failed")
+            try:
+                descriptor = self._open_ledger()
+            except FileNotFoundError:
+                self.root.mkdir(parents=True, exist_ok=True)
+                descriptor = self._open_ledger()
+            with open(descriptor, "r+b", buffering=0) as ledger, _locked(ledger):
+                yield ledger
+
+    def _open_ledger(self) -> int:
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+        return os.open(self.root / _LEDGER, flags, 0o666)
+
+    def _reserve(self, ledger: IO[bytes], path: str, size: int) -> bool:
+        """Enter a new or replaced entry in the ledger, if it fits the budget."""
+        growth = size - _size_of(path)
+        recorded = ledger.read(_LEDGER_DIGITS)
+        is_sound = len(recorded) == _LEDGER_DIGITS and recorded.isdigit()
+        used = int(recorded) if is_sound else self.usage().size
+        # Kills, and entries deleted by hand, leave the ledger too high.
+        if is_sound and not self._has_counted and used + growth > self.budget(used):
+            self._has_counted = True
+            used = self.usage().size
+        fits = growth <= 0 or used + growth <= self.budget(used)
+        ledger.seek(0)
+        ledger.write(b"%0*d" % (_LEDGER_DIGITS, max(0, used + growth if fits else used)))
+        return fits
+
+    def budget(self, used: int) -> int:
+        """The given budget, or half of the space that would be free without the cache."""
+        if self._budget is None:
+            nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+            self._budget = (shutil.disk_usage(nearest).free + used) // 2
+        return self._budget
+
+    def _write(self, path: str, head: bytes, data: bytes) -> None:
+        partial = self.root / _PARTIAL
+        try:
+            with _create(partial) as file:
+                file.write(head + data)
+            try:
+                os.replace(partial, path)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(partial, path)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+
+    def _entries(self) -> Iterator[os.DirEntry[str]]:
+        """Only what this class wrote: plain files of the right name in the right folder."""
+        for number in range(256):
+            folder = self.root / f"{number:02x}"
+            if folder.is_symlink() or not folder.is_dir():
+                continue
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    is_ours = _ENTRY_NAME.fullmatch(entry.name) and entry.name[:2] == folder.name
+                    if is_ours and entry.is_file(follow_symlinks=False):
+                        yield entry
+
+    def usage(self) -> Usage:
+        sizes = [_size_of(entry.path) for entry in self._entries()]
+        return Usage(len(sizes), sum(sizes))
+
+    def clear(self) -> Usage:
+        """Delete the entries, and say what they held. Runs that use them read the sources again."""
+        if not self.root.is_dir():
+            return Usage(0, 0)
+        with self._turn_to_write() as ledger:
+            held = self.usage()
+            ledger.truncate(0)
+            for entry in self._entries():
+                os.unlink(entry.path)
+            (self.root / _PARTIAL).unlink(missing_ok=True)
+            for number in range(256):
+                with contextlib.suppress(OSError):  # Absent, or holding another's files.
+                    (self.root / f"{number:02x}").rmdir()
+        return held
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.lstat(path).st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _create(path: Path) -> IO[bytes]:
+    """A new file. One that a killed writer left is replaced, and a link is never followed."""
+    try:
+        return open(path, "xb")
+    except FileExistsError:
+        path.unlink()
+        return open(path, "xb")
+
+
+@contextlib.contextmanager
+def _locked(file: IO[bytes]) -> Iterator[None]:
+    is_locked = fcntl is not None and _lock(file)
+    try:
+        yield
+    finally:
+        # Closing is not enough: a process forked meanwhile shares the descriptor.
+        if is_locked:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _lock(file: IO[bytes]) -> bool:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.001)
+        except OSError:  # A filesystem without locks. Each entry's key and checksum still hold.
+            return False
+        else:
+            return True
+    raise TimeoutError("another process has kept it locked")

@@ -1,0 +1,1 @@
+"""Where bytes come from: local files, archives and servers."""

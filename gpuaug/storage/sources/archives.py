@@ -1,0 +1,180 @@
+"""Members of zip and tar archives, read in place.
+
+An archive keeps its index and no descriptor, so threads and forked processes share nothing that
+moves.
+"""
+
+from __future__ import annotations
+
+import bz2
+import functools
+import lzma
+import os
+import struct
+import threading
+import time
+import zipfile
+import zlib
+
+from gpuaug._errors import Misuse
+from gpuaug.storage.failures import check_size, cut_short
+from gpuaug.storage.sources import local
+from gpuaug.storage.sources.archive_index import IN_TAR, Member, clean_name, damaged, read_index
+from gpuaug.storage.sources.places import Folder, Status, Volume
+
+# Asking a server whether the archive has changed would double the requests if done at each read.
+_REMOTE_TRUST_SECONDS = 10.0
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+
+
+class Archive:
+    """One version of an archive: a `Place` whose names are those of its members."""
+
+    def __init__(self, volume: Volume, name: str, status: Status) -> None:
+        self._volume = volume
+        self._name = name
+        self.version = status
+        self.trusted_until = 0.0
+        if not status.size:
+            volume.read_range(name, 0, 1)  # Raises for a server that has neither sizes nor ranges.
+        try:
+            self._members = read_index(self._read_range, status.size)
+        except NotADirectoryError:
+            if name.lower().endswith((".zip", ".tar")):
+                raise damaged("it does not start like a zip or a tar") from None
+            raise
+
+    def _read_range(self, start: int, count: int) -> bytes:
+        count = min(count, self.version.size - start)
+        if count <= 0 or start < 0:
+            return b""
+        data = self._volume.read_range(self._name, start, count)
+        if len(data) != count:
+            raise cut_short(len(data), count)
+        return data
+
+    def _member(self, name: str) -> Member:
+        member = self._members.get(name) or self._members.get(clean_name(name))
+        if member is None:
+            raise IsADirectoryError if clean_name(name) in self._folders else FileNotFoundError
+        return member
+
+    def read(self, name: str) -> bytes:
+        member = self._member(name)
+        check_size(max(member.size, member.packed_size))
+        if member.method == IN_TAR:
+            data = self._read_range(member.offset, member.size)
+        else:
+            data = self._read_zipped(member, name)
+        if len(data) != member.size:
+            raise damaged("this member is not of its stated size")
+        return data
+
+    def _read_zipped(self, member: Member, name: str) -> bytes:
+        if member.method not in _ZIP_METHODS:
+            raise Misuse(
+                "this member is encrypted, sparse or compressed in a way that cannot be read in "
+                "place. Unpack the archive, or pack it again with `zip -0 -r`."
+            )
+        # The header's length is in the header, so a generous guess saves a second read.
+        guess = _ZIP_HEADER.size + 4 * len(name) + 256
+        block = self._read_range(member.offset, guess + member.packed_size)
+        if len(block) < _ZIP_HEADER.size or not block.startswith(b"PK\3\4"):
+            raise damaged("this member's header is missing")
+        start = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(block)[1:])
+        packed = block[start : start + member.packed_size]
+        if len(packed) < member.packed_size:
+            packed = self._read_range(member.offset + start, member.packed_size)
+        data = _unpack(packed, member)
+        if zlib.crc32(data) != member.crc:
+            raise damaged("this member's checksum is wrong")
+        return data
+
+    def read_stamped(self, name: str) -> tuple[bytes, str]:
+        return self.read(name), self.version.stamp
+
+    def status(self, name: str) -> Status:
+        return Status(self._member(name).size, self.version.stamp)
+
+    def exists(self, name: str) -> bool:
+        name = clean_name(name)
+        return name in self._members or name in self._folders
+
+    def folder(self, name: str) -> Folder:
+        try:
+            return self._folders[clean_name(name)]
+        except KeyError:
+            raise NotADirectoryError from None
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, Folder]:
+        folders = {"": Folder([], [], "")}
+        for name in filter(None, self._members):
+            path, _, child = name.rpartition("/")
+            is_file = True
+            while True:
+                is_new = path not in folders
+                if is_new:
+                    folders[path] = Folder([], [], path)
+                (folders[path].files if is_file else folders[path].folders).append(child)
+                if not is_new:
+                    break
+                (path, _, child), is_file = path.rpartition("/"), False
+        return folders
+
+
+def _unpack(packed: bytes, member: Member) -> bytes:
+    """Never much more than the stated size, whatever the stream would grow to."""
+    most = member.size + 1
+    try:
+        if member.method == zipfile.ZIP_DEFLATED:
+            return zlib.decompressobj(-15).decompress(packed, most)
+        if member.method == zipfile.ZIP_BZIP2:
+            return bz2.BZ2Decompressor().decompress(packed, most)
+        if member.method == zipfile.ZIP_LZMA:
+            # The same five bytes of properties start a .lzma file, before a size of "unknown".
+            stream = packed[4:9] + b"\xff" * 8 + packed[9:]
+            unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=1 << 30)
+            return unpacker.decompress(stream, member.size)
+    except (zlib.error, lzma.LZMAError, OSError) as error:
+        raise damaged(f"this member does not unpack: {error}") from error
+    return packed
+
+
+_archives: dict[str, Archive] = {}
+_indexing: dict[str, threading.Lock] = {}
+
+
+def is_known(name: str) -> bool:
+    return name in _archives
+
+
+def open_archive(volume: Volume, name: str) -> Archive:
+    """The archive as it is now, indexed again only if it has changed."""
+    archive = _archives.get(name)
+    if archive is not None and time.monotonic() < archive.trusted_until:
+        return archive
+    try:
+        status = volume.status(name)
+    except (FileNotFoundError, IsADirectoryError):
+        _archives.pop(name, None)
+        raise FileNotFoundError from None
+    if archive is None or archive.version != status:
+        with _indexing.setdefault(name, threading.Lock()):
+            archive = _archives.get(name)
+            if archive is None or archive.version != status:
+                archive = _archives[name] = Archive(volume, name, status)
+    if volume is not local:
+        archive.trusted_until = time.monotonic() + _REMOTE_TRUST_SECONDS
+    return archive
+
+
+def distrust_archives() -> None:
+    """Make the next read of each remote archive check whether it has changed."""
+    for archive in list(_archives.values()):
+        archive.trusted_until = 0.0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_indexing.clear)

@@ -1,0 +1,92 @@
+"""URLs of any protocol that fsspec knows."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from gpuaug._errors import BadSample, Misuse
+from gpuaug.storage.failures import check_size, cut_short, redact
+from gpuaug.storage.sources.places import Folder, Status
+
+# Each filesystem has its own words for these.
+_STAMP_FIELDS = (
+    *("ETag", "etag", "generation", "md5Hash", "blob_id", "sha"),
+    *("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify", "created"),
+)
+
+
+@contextlib.contextmanager
+def _filesystem(url: str) -> Iterator[tuple[Any, str]]:
+    from fsspec.core import url_to_fs
+
+    try:
+        try:
+            found = url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            raise Misuse(
+                f"fsspec cannot open this kind of URL ({redact(str(error))}). Check its spelling, "
+                "and install the package for its protocol, such as s3fs or gcsfs."
+            ) from None
+        yield found
+    except (OSError, BadSample, MemoryError):
+        raise
+    except Exception as error:  # Cloud clients raise their own types for a failed request.
+        raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+def read(name: str) -> bytes:
+    return read_stamped(name)[0]
+
+
+def read_stamped(name: str) -> tuple[bytes, str]:
+    with _filesystem(name) as (filesystem, path):
+        size, stamp = _status(filesystem, path)
+        check_size(size)
+        data = bytes(filesystem.cat_file(path))
+    if len(data) < size:
+        raise cut_short(len(data), size)
+    check_size(len(data))
+    return data, stamp
+
+
+def read_range(name: str, start: int, count: int) -> bytes:
+    with _filesystem(name) as (filesystem, path):
+        return bytes(filesystem.cat_file(path, start=start, end=start + count))
+
+
+def status(name: str) -> Status:
+    with _filesystem(name) as (filesystem, path):
+        return _status(filesystem, path)
+
+
+def _status(filesystem: Any, path: str) -> Status:
+    # fsspec would answer from an earlier listing, which may predate a change.
+    filesystem.invalidate_cache(path)
+    info = filesystem.info(path)
+    if info.get("type") == "directory":
+        raise IsADirectoryError
+    size = info.get("size") or 0
+    marks = [str(info[field]) for field in _STAMP_FIELDS if info.get(field)]
+    return Status(size, " ".join([str(size), *marks]) if marks else "")
+
+
+def exists(name: str) -> bool:
+    with _filesystem(name) as (filesystem, path):
+        filesystem.info(path)  # Its `exists` takes any failure for absence.
+    return True
+
+
+def folder(name: str) -> Folder:
+    listing = Folder([], [], name)
+    with _filesystem(name) as (filesystem, path):
+        if filesystem.info(path).get("type") != "directory":
+            raise NotADirectoryError
+        for entry in filesystem.ls(path, detail=True):
+            # Object stores list a folder's own marker among its contents.
+            if entry["name"].strip("/") != path.strip("/"):
+                names = listing.folders if entry["type"] == "directory" else listing.files
+                names.append(posixpath.basename(entry["name"].rstrip("/")))
+    return listing
