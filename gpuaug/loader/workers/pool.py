@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuaug.loader import worker as in_worker
+from gpuaug.loader.workers import worker as in_worker
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.rendering import rendering_paused
 from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, Hold, join_all, start_thread
