@@ -6,13 +6,15 @@ import hashlib
 import linecache
 import re
 import sys
-import threading
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
+
+from gpuaug._machine import home
 
 # No flag here assumes finite values, since float images may hold NaN and infinity.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
+_ANNOUNCEMENT = "gpuaug is compiling its kernels, which it does once. This takes some seconds."
 _IMPORT = re.compile(r"^from ([\w.]+) import (\([^)]*|[^#\n]*)", re.MULTILINE)
 
 _called_from_c: dict[Callable[..., int], Any] = {}
@@ -21,18 +23,19 @@ _called_from_c: dict[Callable[..., int], Any] = {}
 class _Compiled:
     """A function for Numba, which is slow to import and so is left alone until the first use."""
 
-    _lock = threading.Lock()
-
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         self._function, self._options = function, _OPTIONS | options
         self._made: Any = None
 
-    @cached_property
+    @property
     def dispatcher(self) -> Any:
+        if self._made is not None:
+            return self._made
         import numba
+        from numba.core.compiler_lock import global_compiler_lock
 
         compiler = partial(numba.njit, **self._options)
-        with self._lock:
+        with global_compiler_lock:
             if self._made is None:
                 is_helper = self._options.get("no_cpython_wrapper")
                 self._made = (
@@ -80,12 +83,41 @@ def address_for_c(function: Callable[..., int]) -> int:
 
 
 def _kept_on_disk(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    from numba import config
+    from numba.core.compiler_lock import global_compiler_lock
+
+    _announce_compiling()
     # Numba notices a change only to the function's own file, but files its code under this name.
     function.__qualname__ += "_" + _digest_with_imports(function.__module__)
-    try:
-        return compiler(cache=True)(function)
-    except RuntimeError:  # No folder is writable, so each process compiles for itself.
-        return compiler()(function)
+    with global_compiler_lock:  # Numba has one setting for everybody, which it reads just now.
+        chosen: str = vars(config)["CACHE_DIR"]
+        vars(config)["CACHE_DIR"] = chosen or str(home() / "kernels")
+        try:
+            return compiler(cache=True)(function)
+        except RuntimeError:  # No folder is writable, so each process compiles for itself.
+            return compiler()(function)
+        finally:
+            vars(config)["CACHE_DIR"] = chosen
+
+
+@cache
+def _announce_compiling() -> None:
+    """Have the first kernel that is not on disk say what the wait is, if someone is watching."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        is_due = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+        def on_start(self, started: Any) -> None:
+            module = started.data["dispatcher"].py_func.__module__ or ""
+            if self.is_due and module.startswith("gpuaug."):
+                self.is_due = False
+                print(_ANNOUNCEMENT, file=sys.stderr, flush=True)
+
+        def on_end(self, ended: Any) -> None:
+            pass
+
+    event.register("numba:compile", Announcer())
 
 
 @cache

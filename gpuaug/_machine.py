@@ -39,7 +39,7 @@ def ranks_on_this_machine() -> int:
 
 
 def home() -> Path:
-    """The folder for the default disk cache and the self-check's verdicts."""
+    """The folder for the compiled kernels, the default disk cache and the self-check's verdicts."""
     if chosen := os.environ.get("GPUAUG_HOME"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuaug")

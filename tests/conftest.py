@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gpuaug import _errors
+from gpuaug import _errors, _machine
 from gpuaug.backends.choice import resolve_device
 from gpuaug.loader import session
 from tests import standin
@@ -13,6 +13,8 @@ from tests import standin
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+# Tests that move GPUAUG_HOME would otherwise compile every kernel again.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(_machine.home() / "kernels"))
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SWEEP = [pytest.mark.gpu, pytest.mark.sweep]

@@ -1,6 +1,7 @@
 """Compiled code is kept on disk, and never outlives the source that it came from."""
 
 import os
+import pty
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,7 @@ def called_from_c(value):
     return helpers.scaled(value)
 
 by_address = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address_for_c(called_from_c))
-print(called_from_python(1), by_address(1), len(called_from_python.stats.cache_hits))
+print(called_from_python(1), by_address(1), len(called_from_python.dispatcher.stats.cache_hits))
 """,
 }
 
@@ -53,6 +54,23 @@ def test_a_kernel_is_compiled_anew_only_when_something_that_it_imports_changes(t
     assert run() == ["2", "2", "1"]
     (package / "constants.py").write_text("GAIN = 3\n")
     assert run() == ["3", "3", "0"]
+
+
+def test_only_the_first_start_on_a_terminal_says_what_the_wait_is(tmp_path):
+    program = (
+        "import numba, numpy; from gpuaug.codecs.lookup import drop_alpha;"
+        "drop_alpha(numpy.zeros((1, 1, 4), 'u1'), numpy.zeros((1, 1, 3), 'u1'));"
+        "assert not numba.config.CACHE_DIR"
+    )
+    settings = {**os.environ, "GPUAUG_HOME": str(tmp_path), "NUMBA_CACHE_DIR": ""}
+    screen, terminal = pty.openpty()
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", program], env=settings, stderr=terminal, check=True)
+    os.write(terminal, b"end")
+    assert os.read(screen, 4096).count(b"compiling its kernels") == 1
+    assert list((tmp_path / "kernels").rglob("*drop_alpha*.nbi"))
+    os.close(screen)
+    os.close(terminal)
 
 
 def test_threads_that_ask_at_once_share_one_function():
