@@ -6,7 +6,6 @@ That library trusts its input, so whatever would make it overrun memory is refus
 from __future__ import annotations
 
 import pickle
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from gpuaug.codecs.limits import limits
 
 _FARTHEST_POINT = 10**6
 _LONGEST_OUTLINE = 2**21
-_COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])++")
 
 
 def pack(segmentation: Any) -> bytes:
@@ -67,7 +65,7 @@ def draw(shapes: Sequence[bytes | bytearray], height: int, width: int) -> np.nda
             # The copy is strided and slow, so it keeps to the object's box.
             x, y, across, down = map(int, mask.toBbox(runs))
             box = np.s_[y : y + down, x : x + across]
-            pixels[:, :, channel][box] = mask.decode(runs)[box]
+            pixels[:, :, channel][box] = _drawn_runs(runs, height, width)[box]
     return pixels
 
 
@@ -80,27 +78,26 @@ def _check_lengths(polygons: list[list[float]]) -> None:
 
 
 def _drawn_runs(runs: dict[str, Any], height: int, width: int) -> np.ndarray:
-    from pycocotools import mask
-
-    counts, area = runs["counts"], height * width
-    if runs["size"] == [height, width]:
-        if isinstance(counts, list) and sum(counts) == area and min(counts) >= 0:
-            return mask.decode(mask.frPyObjects(runs, height, width))
-        # pycocotools refuses runs that are too long, but leaves stray memory after short ones.
-        is_text = isinstance(counts, str) and _COMPRESSED_RUNS.fullmatch(counts)
-        if is_text and not _fits(counts, area - 1) and _fits(counts, area):
-            return mask.decode(runs)
-    raise BadSample(
-        f"the run lengths of a mask of size {runs['size']} do not cover its image of size "
-        f"{[height, width]}. Mend that annotation, or pass masks=False."
-    )
+    # pycocotools' `decode` leaves stray memory after runs that are too short, and warns on NumPy 2.
+    counts = runs["counts"] if isinstance(runs["counts"], list) else _expanded(runs["counts"])
+    if runs["size"] != [height, width] or sum(counts) != height * width or min(counts) < 0:
+        raise BadSample(
+            f"the run lengths of a mask of size {runs['size']} do not cover its image of size "
+            f"{[height, width]}. Mend that annotation, or pass masks=False."
+        )
+    return (np.arange(len(counts)) % 2).astype(np.uint8).repeat(counts).reshape(width, height).T
 
 
-def _fits(counts: str, area: int) -> bool:
-    from pycocotools import mask
-
-    try:
-        mask.decode({"size": [area, 1], "counts": counts})
-    except ValueError:
-        return False
-    return True
+def _expanded(text: str | bytes) -> list[int]:
+    """A count is signed, in groups of five bits, and from the fourth on is relative to two back."""
+    counts: list[int] = []
+    value = bits = 0
+    for code in text.encode() if isinstance(text, str) else text:
+        if not 48 <= code < 112 or bits > 30:
+            return []
+        value, bits = value | (code - 48 & 31) << bits, bits + 5
+        if code < 80:
+            value -= (code >= 64) << bits
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
+            value = bits = 0
+    return [] if bits else counts
