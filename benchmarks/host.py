@@ -18,49 +18,55 @@ import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from time import perf_counter, thread_time
+from time import perf_counter, process_time, thread_time
 from typing import Any
+from unittest import mock
 
 import torch
 
+import gpuaug
 from benchmarks import inputs
 from benchmarks.contenders import ours
 from benchmarks.loaders import gpuaug_transform
 from benchmarks.workloads import WORKLOADS, case_of
 from gpuaug import codecs
+from gpuaug.backends.kornia import KorniaBackend
+from gpuaug.backends.outputs import Outputs
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
-from gpuaug.bench.loaders import leaves
+from gpuaug.bench.loaders import Mapped, leaves
 from gpuaug.bench.workloads import Case
 from gpuaug.cli import options
 from gpuaug.samples.collate import collate
-from gpuaug.samples.columns import mark
-from gpuaug.samples.planning import plan_sample
+from gpuaug.samples.columns import Table
+from gpuaug.samples.jobs import Results
+from gpuaug.samples.planning import Planner
 from gpuaug.storage.store import Store
 
 TARGET_SHARE = 1 / 20
 _HOST_STAGES = ("mark", "draw and fuse", "collate")
+_CARD_BATCH = 256
 
 
 def _time_batch(
     batch: Sequence[Sequence[str]], transform: Any, store: Store, number: int
 ) -> dict[str, float]:
-    began = thread_time()
-    samples = [mark((*leaves(*files), row), None) for row, files in enumerate(batch)]
-    wanted = [sample.files() for sample in samples]
+    began, rows = thread_time(), list(range(len(batch)))
+    table = Table([(*leaves(*files), row) for row, files in enumerate(batch)], rows)
+    table.results, wanted = Results(len(rows)), list(map(table.files, rows))
     seconds = {"mark": thread_time() - began}
 
     opened = [{key: store.request(*file).open() for key, file in w.items()} for w in wanted]
     began = thread_time()
-    jobs = [
-        plan_sample(sample, files, transform, b"%d/%d" % (number, row), torch.float32)
-        for row, (sample, files) in enumerate(zip(samples, opened, strict=True))
-    ]
+    keys = [b"%d/%d" % (number, row) for row in rows]
+    jobs = Planner(table, rows, keys, opened).jobs(transform._extend, torch.float32)
     seconds["draw and fuse"] = thread_time() - began
 
-    _place(jobs)
+    outputs = Outputs(lambda shape, dtype: torch.empty(shape, dtype=dtype), torch.contiguous_format)
+    for job in jobs:
+        outputs.place(job)
     began = thread_time()
-    collate(samples, range(len(samples)), torch.contiguous_format)
+    collate([(table, row) for row in rows], rows, torch.contiguous_format)
     seconds["collate"] = thread_time() - began
 
     encoded = [(Path(path).read_bytes(), how) for w in wanted for path, how, *_ in w.values()]
@@ -71,13 +77,32 @@ def _time_batch(
     return {stage: total / len(batch) for stage, total in seconds.items()}
 
 
-def _place(jobs: list[list[Any]]) -> None:
-    """Give each job its row of a batch, as a backend does."""
-    for column in zip(*jobs, strict=True):
-        program = column[0].program
-        batch = torch.empty(len(column), program.channels, *program.size, dtype=column[0].dtype)
-        for row, job in enumerate(column):
-            job.batch, job.row = batch, row
+def card_route_cost(case: Case, seconds: float) -> float:
+    """A whole loader's CPU seconds a sample up to Triton's launch, with the pixels cached.
+
+    Tensors on the host take the place of the device cache's, so no call of CUDA is in it.
+    """
+    backend = KorniaBackend(torch.device("cpu"), torch.contiguous_format, use_triton=True)
+    samples = list(itertools.islice(itertools.cycle(case.samples), 32 * _CARD_BATCH))
+    steps = gpuaug_transform(case.workload)
+    loader: Any = gpuaug.DataLoader(
+        Mapped(samples, leaves), _CARD_BATCH, transform=steps, device="cpu", cache="ram"
+    )
+    with (
+        mock.patch("gpuaug.loader.session.open_backend", return_value=backend),
+        mock.patch("gpuaug.backends.triton.kernels.images", mock.MagicMock()) as launch,
+    ):
+        launch.__getitem__.return_value = lambda *arguments: None
+        count, timed = sum(1 for _ in loader), list[float]()
+        for entry in loader._session.store._pixels.entries.values():
+            entry._patch = entry._patch._replace(pixels=torch.tensor(entry._patch.pixels))
+        deadline = perf_counter() + seconds
+        while not timed or perf_counter() < deadline:
+            began = process_time()
+            assert sum(1 for _ in loader) == count
+            timed.append((process_time() - began) / len(samples))
+    loader.close()
+    return statistics.median(timed)
 
 
 def host_cost(case: Case, seconds: float) -> dict[str, Any]:
@@ -116,6 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["photos", "streets"])
     parser.add_argument("--seconds", type=options.duration, default=3.0)
     parser.add_argument("--no-start", action="store_true", help="leave out the second start")
+    parser.add_argument("--card-route", action="store_true", help=card_route_cost.__doc__)
     parser.add_argument("--json", type=options.output_file, metavar="FILE")
     inputs.add_arguments(parser)
     arguments = parser.parse_args(argv)
@@ -124,6 +150,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         samples = inputs.samples_for(workload, arguments)
         case = case_of(workload, samples)
         cost = costs[workload] = host_cost(case, arguments.seconds)
+        if arguments.card_route:
+            spent = cost["card_route_seconds"] = card_route_cost(case, arguments.seconds)
+            print(f"{workload}: {1e6 * spent:.1f} µs of the host a sample, up to the launch")
         start = cost["second_start_seconds"] = None if arguments.no_start else second_start(case)
         row = [workload, *(f"{1e6 * each:,.1f}" for each in cost["seconds_per_sample"].values())]
         row += [
