@@ -68,7 +68,8 @@ class Batch:
         """Errors hold frames that hold them in turn, and a thread may add one after `release`."""
         if self._is_released:
             fetched.failures.clear()
-            self.results.failures.clear()
+            for table in fetched.tables:
+                table.results.failures.clear()
             fetched.error = None
 
     def request_files(self, store: Store) -> int:
@@ -76,9 +77,7 @@ class Batch:
         self.is_requested = True
         if not store.reads_ahead:
             return 0
-        self.requests = [
-            (s and s[0].has_files and requests_for(*s, store)) or None for s in self.samples
-        ]
+        self.requests = [requests_for(s[0], s[1], store) if s else None for s in self.samples]
         return sum(map(len, filter(None, self.requests)))
 
     def hand_over(self) -> None:

@@ -102,9 +102,7 @@ class RenderPool:
                 span = min(_COSTLY_ROWS, math.ceil(rows / len(self.threads)))
             for start in range(0, rows, span):
                 positions = list(range(start, min(rows, start + span)))
-                tasks.append(
-                    (table.rows[start : start + span], partial(self._plan, table, positions))
-                )
+                tasks.append((table.rows[start : start + span], self._planning(table, positions)))
         batch.is_done = not tasks
         self._submit(batch, tasks)
 
@@ -138,16 +136,20 @@ class RenderPool:
             batch.task_seconds.append(perf_counter() - began)
         except BaseException as error:
             fetched.error = error
-        del task
         if not batch.count_tasks(-1):
             own.rows = ()
             self._finish(batch)
         batch.drop_errors_if_released(fetched)
 
+    def _planning(self, table: Table, positions: list[int]) -> Task:
+        # Weak, or else the tasks that a closed pass leaves would keep themselves alive.
+        return partial(RenderPool._plan, weakref.proxy(self), table, positions)
+
     def _plan(self, table: Table, positions: list[int], own: RenderThread) -> None:
         batch = own.batch
-        assert batch is not None and batch.fetched is not None
-        keys, extend = batch.fetched.keys, self._transform and self._transform._extend
+        if batch is None or (fetched := batch.fetched) is None:
+            return
+        keys, extend = fetched.keys, self._transform._extend if self._transform else None
         files = self._open(own, batch, table, positions) if table.has_files else {}
         opened = list(files) if table.has_files else positions
         own.rows, own.reading = picked(table.rows, opened), None
@@ -171,7 +173,7 @@ class RenderPool:
         for done, position in enumerate(positions):
             if pixels > _READ_PIXELS:
                 rest = positions[done:]
-                self._submit(batch, [(picked(table.rows, rest), partial(self._plan, table, rest))])
+                self._submit(batch, [(picked(table.rows, rest), self._planning(table, rest))])
                 break
             own.rows, opened = (row := table.rows[position],), {}
             requests = batch.requests[row] or requests_for(table, position, self._store)
@@ -240,11 +242,12 @@ def _to_decode(source: Opened) -> int:
 
 
 def _render(jobs: list[Job], own: RenderThread) -> None:
-    work, rows = own.batch and own.batch.work, jobs[0].rows.tolist()
+    work, rows = own.batch.work if own.batch else None, jobs[0].rows.tolist()
+    if work is None:
+        return
 
     def add(positions: list[int]) -> None:
-        for job in jobs if work else ():
-            assert work is not None
+        for job in jobs:
             work.add(job if len(positions) == len(job) else job.take(np.array(positions)))
 
     def fail(position: int, error: Exception) -> None:

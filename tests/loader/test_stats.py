@@ -4,6 +4,7 @@ import json
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,7 +79,9 @@ def recorded(read_seconds):
     for number, seconds in enumerate(read_seconds):
         batch = SimpleNamespace(
             fetched=SimpleNamespace(seconds=0.0),
-            seconds={0: (seconds, 0.001, 0.001)},
+            read_seconds=np.array([seconds]),
+            results=SimpleNamespace(decode_seconds=np.array([0.001])),
+            task_seconds=[seconds + 0.002],
             finish_seconds=0.0,
             files_of=lambda _, number=number: [f"{number}.jpg"],
         )

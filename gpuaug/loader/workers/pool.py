@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuaug.loader.workers import worker as in_worker
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.rendering import rendering_paused
 from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, Hold, join_all, start_thread
+from gpuaug.loader.workers import worker as in_worker
 from gpuaug.loader.workers.feeds import FetchLocation
 from gpuaug.loader.workers.fetching import NO_ROW
 from gpuaug.loader.workers.transport import SHARED_MEMORY_REMEDY
