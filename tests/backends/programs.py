@@ -6,14 +6,16 @@ import math
 import numpy as np
 import PIL.Image
 import torch
-from gpuaug.plan.colour import Colour
 
-from gpuaug.backends.cpu import render_alone
 from gpuaug.codecs.types import Reading
 from gpuaug.plan import geometry
-from gpuaug.plan.fuse import fuse_image, fuse_map
-from gpuaug.plan.ops import Displace, Fill, Quantize, Warp, crop, orientation
-from gpuaug.samples.jobs import Job
+from gpuaug.plan import ops as operations
+from gpuaug.plan.fuse import fuse_images, fuse_maps, peak_of
+from gpuaug.plan.ops import Colour, Displace, Fill, Warp
+from gpuaug.plan.passes import Programs
+from gpuaug.plan.rows import objects
+from gpuaug.plan.steps.tones import Quantize
+from gpuaug.samples.jobs import Job, Results
 from gpuaug.samples.sources import InMemory
 from gpuaug.storage.opened import EncodedImage
 
@@ -44,28 +46,58 @@ def opened(source, name="picture"):
     return InMemory(source, name)
 
 
+def _table_of_one(file, ops):
+    sizes = np.array([(file.header.height, file.header.width)])
+    return [(np.arange(1), op) for op in ops], sizes, np.array([file.channels])
+
+
+def _job(programs, file, dtype, column):
+    """Of one row, in a batch of its own until it is seated. With no column, it does not stack."""
+    return Job(programs, [file], np.arange(1), dtype, Results(1), column, column is not None)
+
+
 def image_job(source, ops=(), dtype=torch.float32, column="images", name="picture"):
     """Its output counts in the source's own units."""
     file = opened(source, name)
-    size = file.header.height, file.header.width
-    return Job(file, fuse_image(ops, size, file.channels, file.dtype, "own"), dtype, column)
+    peaks = np.array([peak_of(file.dtype) or 0])
+    return _job(fuse_images(*_table_of_one(file, ops), peaks, "own"), file, dtype, column)
 
 
-def mask_job(ids, ops=(), dtype=torch.int64, column="masks"):
-    program = fuse_map(ops, ids.shape[:2], ids.shape[2], 255, labels=True)
-    return Job(opened(ids), program, dtype, column)
+def mask_job(ids, ops=(), dtype=torch.int64, column="masks", fill=255, labels=True):
+    file = opened(ids)
+    return _job(fuse_maps(*_table_of_one(file, ops), fill, labels), file, dtype, column)
+
+
+def followed_by(job, step, last):
+    """`job`'s one pass, then `step` as it stands, which fusion might fold away, then `last`'s."""
+    passes = Programs.joined([job.programs, last.programs]).first
+    passes.then[0] = 0
+    job.programs = Programs(passes[None], np.array([2]), [step], labels=False)
+    return job
+
+
+def warp(entries, size, *options, **named):
+    return Warp(geometry.affine(1, *entries), np.array([size]), *options, **named)
+
+
+def crop(top, left, size):
+    return operations.crop(np.array([(left, top)]), np.array([size]))
+
+
+def orientation(code, size):
+    return operations.orientation(code, np.array([size]))
 
 
 def resize(size, to, filter="bilinear"):
     interpolation = "bicubic" if filter == "bicubic" else "bilinear"
-    return Warp((size[1] / to[1], 0, 0, 0, size[0] / to[0], 0), to, interpolation, filter)
+    return warp((size[1] / to[1], 0, 0, 0, size[0] / to[0], 0), to, interpolation, filter)
 
 
 def rotate(size, degrees, interpolation="bilinear", zoom=1.0, edge="constant", fill=FILL):
     cos, sin = math.cos(math.radians(degrees)) / zoom, math.sin(math.radians(degrees)) / zoom
     x, y = size[1] / 2, size[0] / 2
     backward = (cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
-    return Warp(backward, size, interpolation, "bilinear", fill, edge)
+    return warp(backward, size, interpolation, "bilinear", fill, edge)
 
 
 def random_op(rng, kind, size, plain):
@@ -81,16 +113,17 @@ def random_op(rng, kind, size, plain):
         filter = "bilinear" if plain else str(rng.choice(["bilinear", "bicubic", "gaussian"]))
         return resize(size, tuple(rng.integers(8, 60, 2).tolist()), filter)
     if kind == "pad":
-        return Warp(geometry.translation(-3, -2), (height + 5, width + 4), fill=FILL)
+        return warp((1, 0, -3, 0, 1, -2), (height + 5, width + 4), fill=FILL)
     if kind in ("rotate", "reflect"):
         edges = ["edge", "reflect", "symmetric", "wrap"] if kind == "reflect" else ["constant"]
         turn, zoom = rng.uniform(-180, 180), rng.uniform(0.5, 1.6)
         return rotate(size, turn, interpolation, zoom, str(rng.choice(edges)))
     if kind == "perspective":
         tilt = rng.uniform(-0.5, 0.5, 2) / (width, height)
-        return Warp((1.1, 0.1, -2, -0.1, 1, 1, *tilt.tolist(), 1), size, interpolation, None, FILL)
+        return warp((1.1, 0.1, -2, -0.1, 1, 1, *tilt.tolist(), 1), size, interpolation, None, FILL)
     if kind == "elastic":
-        return Displace(rng.uniform(-2, 2, (*size, 2)).astype(np.float32), interpolation, FILL)
+        offsets = rng.uniform(-2, 2, (*size, 2)).astype(np.float32)
+        return Displace(objects([offsets]), interpolation, FILL)
     if kind == "mix":
         return Colour((1.0,), (3.0,), tuple(map(tuple, rng.dirichlet([1, 1, 1], 3).tolist())))
     return Quantize(255)
@@ -102,21 +135,40 @@ def random_case(rng, kinds=EVERY_KIND, plain=False):
     ops = []
     for kind in rng.choice(kinds, rng.integers(1, 5)):
         ops.append(random_op(rng, kind, size, plain))
-        size = ops[-1].size if isinstance(ops[-1], Warp) else size
+        size = tuple(ops[-1].sizes[0].tolist()) if isinstance(ops[-1], Warp) else size
     return start, ops
+
+
+def seat(samples):
+    """Make each sample's jobs one row of a new batch, and return that batch's results."""
+    results = Results(len(samples))
+    for row, jobs in enumerate(samples):
+        for job in jobs:
+            job.rows, job.results = np.array([row]), results
+    return results
+
+
+def add(work, jobs):
+    for job in jobs:
+        work.add(job)
 
 
 def run(backend, samples):
     """Add each sample's jobs in a shuffled order of rows, finish, and return the failures."""
-    work = backend.begin(len(samples))
+    results, work = seat(samples), backend.begin()
     for row in np.random.default_rng(0).permutation(len(samples)).tolist():
-        work.add(row, samples[row])
+        add(work, samples[row])
     work.finish()
-    return work.hand_over()
+    work.hand_over()
+    return results.failures
+
+
+def holder(job):
+    return job.results.column(job.column)[job.rows[0]]
 
 
 def output(job):
-    return job.batch[job.row].cpu()
+    return job.results.picture(job.column, int(job.rows[0])).cpu()
 
 
 def rendered(backend, jobs):
@@ -125,11 +177,11 @@ def rendered(backend, jobs):
 
 
 def reference(jobs):
-    return [render_alone(job) for job in jobs]
+    return [job.render_now()[0] for job in jobs]
 
 
 def random_jobs(kind, count, seed=0, **case):
-    """The same jobs at each call, since running one uses it up."""
+    """The same jobs at each call."""
     rng = np.random.default_rng(seed)
     jobs = []
     for _ in range(count):

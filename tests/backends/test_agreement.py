@@ -3,26 +3,28 @@
 import numpy as np
 import pytest
 import torch
-from gpuaug.plan.colour import Colour
 from torch.testing import assert_close
 
 from gpuaug.codecs.types import Patch
-from gpuaug.plan.fuse import fuse_map
-from gpuaug.plan.ops import Fill, Warp, crop, orientation
+from gpuaug.plan.ops import Colour, Fill
 from gpuaug.plan.passes import NEAREST_BIAS
-from gpuaug.samples.jobs import Job
 from tests.backends import programs
 from tests.backends.pixels.examples import EXAMPLES
 from tests.backends.programs import (
+    crop,
     encoded,
+    followed_by,
+    holder,
     image_job,
     mask_job,
+    orientation,
     picture,
     random_jobs,
     reference,
     rendered,
     resize,
     rotate,
+    warp,
 )
 
 RNG = np.random.default_rng
@@ -57,7 +59,7 @@ def test_affine_masks_are_equal_even_when_very_wide(open_batched):
     ops = [resize((6, 30000), (9, 22500)), rotate((9, 22500), 0.01)]
     ((found, expected),) = both(open_batched(), lambda: [mask_job(ids, ops)])
     y, x = np.mgrid[:9, :22500] + 0.5
-    points = np.tensordot(np.reshape(mask_job(ids, ops).first.matrix, (2, 3)), [x, y, x**0], 1)
+    points = np.tensordot(mask_job(ids, ops).programs.first.matrix[0, :2], [x, y, x**0], 1)
     points += NEAREST_BIAS
     # The CPU walks a row in steps of 2**-32 of a pixel, and Triton computes each point afresh. They
     # may part within that drift of a pixel's side. float32 would be 200 times further off.
@@ -70,7 +72,7 @@ def test_affine_masks_are_equal_even_when_very_wide(open_batched):
 def test_whole_pixel_moves_are_exact(open_batched, code):
     pixels = RNG(code).integers(0, 256, (*SIZE, 3), np.uint8)
     ops = [crop(3, 5, (30, 41)), orientation(code, (30, 41))]
-    pad = Warp((1, 0, -2, 0, 1, -1), (50, 50), fill=Fill((7.0,)))
+    pad = warp((1, 0, -2, 0, 1, -1), (50, 50), fill=Fill((7.0,)))
     make = lambda: [image_job(pixels, ops), image_job(pixels, [*ops, pad])]  # noqa: E731
     for found, expected in both(open_batched(), make):
         assert torch.equal(found, expected)
@@ -78,7 +80,7 @@ def test_whole_pixel_moves_are_exact(open_batched, code):
 
 def test_soft_and_hard_borders_share_a_batch(open_batched):
     pixels = picture(RNG(0), SIZE)
-    shift = Warp((1, 0, -4, 0, 1, 3), SIZE, fill=programs.FILL)
+    shift = warp((1, 0, -4, 0, 1, 3), SIZE, fill=programs.FILL)
     plans = [[], [rotate(SIZE, 20)], [shift], [rotate(SIZE, -50), shift]]
     for found, expected in both(open_batched(), lambda: [image_job(pixels, p) for p in plans]):
         assert_close(found, expected, atol=1, rtol=0)  # DALI rounds after its warp.
@@ -89,12 +91,8 @@ def test_each_pixel_step_runs_between_passes(open_batched, op):
     def make():
         job = image_job(picture(RNG(0), SIZE), [crop(1, 2, (32, 48)), Colour((1 / 255,))])
         channels = op.channels_after(3)
-        (last,) = image_job(np.zeros((32, 48, channels), "f"), [orientation(6, (32, 48))]).program[
-            0
-        ]
-        steps = (job.first, op, last)
-        job.program = job.program._replace(steps=steps, channels=channels, size=(48, 32))
-        return [job]
+        last = image_job(np.zeros((32, 48, channels), "f"), [orientation(6, (32, 48))])
+        return [followed_by(job, op, last)]
 
     ((found, expected),) = both(open_batched(), make)
     assert (found - expected).abs().mean() < 1 / 255  # Steps that round may tip either way.
@@ -119,8 +117,8 @@ def test_a_column_is_one_tensor_in_row_order(open_batched, dtype, layout):
 
     jobs = make()
     rendered(open_batched(layout), jobs)
-    batch = jobs[0].batch
-    assert [(job.batch is batch, job.row) for job in jobs] == [(True, row) for row in range(5)]
+    batch = holder(jobs[0])
+    assert [holder(job) is batch for job in jobs] == [True] * 5
     assert batch.dtype == dtype
     assert batch.is_contiguous(memory_format=layout)
     # bfloat16 steps by one above 128, on top of a level of rounding and one of nvJPEG's.
@@ -150,14 +148,14 @@ def test_no_instance_masks_give_an_empty_stack(open_batched):
 @pytest.mark.parametrize(
     "op",
     [crop(1, 1, (30, 30)), resize(SIZE, (17, 23)), resize(SIZE, (70, 90), "bicubic"),
-     rotate(SIZE, 33, fill=Fill()), Warp((1, 0, 0.5, 0, 1, 0), SIZE, "bilinear", None, Fill())],
+     rotate(SIZE, 33, fill=Fill()), warp((1, 0, 0.5, 0, 1, 0), SIZE, "bilinear", None, Fill())],
 )  # fmt: skip
 def test_nan_spreads_no_further_than_on_the_cpu(open_batched, op, fill):
     depth = np.ones((*SIZE, 1), np.float32)
     depth[20, 20] = np.nan
 
     def make():
-        return [Job(programs.opened(depth), fuse_map([op], SIZE, 1, fill, False), torch.float32)]
+        return [mask_job(depth, [op], torch.float32, None, fill, labels=False)]
 
     ((found, expected),) = both(open_batched(), make)
     assert found.isnan().any()
@@ -170,7 +168,7 @@ def test_pixels_already_on_the_device_are_read_and_left_alone(open_batched):
     plans = [[crop(4, 6, (20, 30)), Colour((2.0,))], [resize(SIZE, (20, 30))]]
     jobs = [image_job(pixels, plan) for plan in plans]
     for job in jobs:
-        job.source = type("Cached", (), {"encoded": None, "patch": lambda *_: Patch(cached)})()
+        job.sources[0] = type("Cached", (), {"encoded": None, "patch": lambda *_: Patch(cached)})()
     expected = reference([image_job(pixels, plan) for plan in plans])
     assert_close(rendered(backend, jobs), expected, atol=0.51, rtol=0)  # The CPU rounds.
     assert np.array_equal(cached.cpu(), pixels)
@@ -189,4 +187,4 @@ def test_the_callers_torch_modes_change_nothing(open_batched):
         torch.set_default_dtype(torch.float32)
         torch.set_float32_matmul_precision("highest")
     assert_close([programs.output(job) for job in jobs], plain, atol=0, rtol=0)
-    assert not any(job.batch.is_inference() for job in jobs)
+    assert not any(holder(job).is_inference() for job in jobs)

@@ -4,8 +4,9 @@ import torch
 from torch.nn.functional import grid_sample, pad
 from torch.testing import assert_close
 
-from gpuaug.backends import sampling
-from gpuaug.plan.ops import Displace, Fill
+from gpuaug.plan import sampling
+from gpuaug.plan.rows import objects
+from gpuaug.plan.steps.elastic import Displacement
 
 
 @pytest.mark.parametrize("edge", ["edge", "reflect", "symmetric", "wrap"])
@@ -22,9 +23,7 @@ def test_displacing_samples_a_canvas_padded_with_the_fill(interpolation):
     rng = np.random.default_rng(0)
     pixels = torch.from_numpy(rng.random((2, 3, 9, 13), np.float32))
     offsets = rng.uniform(-3, 3, (2, 9, 13, 2)).astype(np.float32)
-    found = sampling.displace(
-        pixels, [Displace(o, interpolation, Fill((5.0,) * 3)) for o in offsets]
-    )
+    found = Displacement(objects(offsets), interpolation, np.full((2, 3), 5.0)).run(pixels)
     points = np.stack(np.meshgrid(np.arange(13), np.arange(9)), axis=2) + offsets + 4.5
     grid = torch.from_numpy(2 * points / (21, 17) - 1).float()
     expected = grid_sample(pad(pixels, (4,) * 4, value=5), grid, interpolation, align_corners=False)

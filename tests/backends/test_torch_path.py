@@ -6,11 +6,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpuaug.backends.kornia import KorniaBackend, rounds
-from gpuaug.plan.ops import Displace, PixelOp
-from gpuaug.plan.passes import Resample, Step
+from gpuaug.backends.kornia import KorniaBackend
+from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.passes import EDGES, FILTERS, SAMPLINGS, Programs
+from gpuaug.plan.rows import take
+from gpuaug.plan.steps.elastic import Displacement
+from gpuaug.plan.steps.tones import Invert
 from tests.backends.pixels.examples import GROUPS, REPLACED_BY_BIND
-from tests.backends.programs import image_job, random_jobs, run
+from tests.backends.programs import followed_by, holder, image_job, random_jobs, run
 
 # The first waits for the device, and the others are subject to TF32.
 _FORBIDDEN = {"_linalg_check_errors", "mm", "bmm", "addmm", "baddbmm"}
@@ -31,15 +34,13 @@ def run_strictly(jobs):
     with Strict():
         backend = KorniaBackend(torch.device("meta"), torch.channels_last)
         assert run(backend, [[job] for job in jobs]) == {}
-    assert all(job.batch.is_meta for job in jobs)
+    assert all(holder(job).is_meta for job in jobs)
 
 
 def with_step(op):
     job = image_job(np.zeros((16, 16, 3), np.uint8))
     channels = op.channels_after(3)
-    last = image_job(np.zeros((16, 16, channels), np.float32)).first
-    job.program = job.program._replace(steps=(job.first, op, last), channels=channels)
-    return job
+    return followed_by(job, op, image_job(np.zeros((16, 16, channels), np.float32)))
 
 
 def geometric_jobs():
@@ -57,22 +58,21 @@ def test_geometry():
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_pixel_steps(name):
-    run_strictly([with_step(op) for op in GROUPS[name]])
+    run_strictly([with_step(take(GROUPS[name], [row])) for row in range(2)])
 
 
 def test_the_checks_cover_every_kind_of_step():
-    assert set(Step.__args__) == {Resample, PixelOp, Displace}
     ours = {kind for kind in descendants(PixelOp) if kind.__module__.startswith("gpuaug")}
-    assert ours == {type(op) for group in GROUPS.values() for op in group} | REPLACED_BY_BIND
-    steps = [step for job in geometric_jobs() for step in job.program.steps]
-    passes = [step for step in steps if isinstance(step, Resample)]
-    interpolations = {"nearest", "bilinear", "bicubic"}
-    assert {step.interpolation for step in steps if isinstance(step, Displace)} == interpolations
-    assert {step.interpolation for step in passes if step.matrix} == interpolations
-    assert {step.edge for step in passes} == {"edge", "reflect", "symmetric", "wrap"}
-    assert {step.filter for step in passes} == {None, "bilinear", "bicubic", "gaussian"}
-    assert {len(step.matrix or ()) for step in passes if step.borders} == {6, 9}
-    assert any(step.colour and step.colour.mix for step in passes)
+    assert ours == {*map(type, GROUPS.values()), *REPLACED_BY_BIND, Displacement}
+    programs = Programs.joined([job.programs for job in geometric_jobs()])
+    passes = programs.passes[np.arange(programs.counts.max()) < programs.counts[:, None]]
+    moves = [step for step in programs.steps if isinstance(step, Displacement)]
+    assert {step.interpolation for step in moves} == {"nearest", "bilinear", "bicubic"}
+    assert set(passes.sampling) == set(range(len(SAMPLINGS)))
+    assert set(passes.edge) == set(range(len(EDGES)))
+    assert set(passes.filter) == set(range(len(FILTERS)))
+    assert set(passes[passes.border_count > 0].is_affine()) == {True, False}
+    assert passes.mixed.any()
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,6 @@ def test_the_checks_cover_every_kind_of_step():
     ],
 )
 def test_a_planted_mistake_is_caught(monkeypatch, mistake, message):
-    monkeypatch.setattr(rounds, "run_pixel_op", lambda pixels, ops: mistake(pixels))
+    monkeypatch.setattr(Invert, "in_torch", lambda _, pixels: mistake(pixels))
     with pytest.raises(AssertionError, match=message):
-        run_strictly([with_step(GROUPS["invert"][0])])
+        run_strictly([with_step(Invert())])

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -151,8 +152,9 @@ def test_the_self_check_sees_dalis_output_go_wrong(monkeypatch, mistake):
     if mistake == "whole column":
         monkeypatch.setattr(dali, "paint", lambda batch, *_, **__: batch.zero_())
     else:
-        real = dali._remainder
-        monkeypatch.setattr(dali, "_remainder", lambda task, x, how: real(task, x.flip(1), how))
+        monkeypatch.setattr(
+            dali, "replace", lambda job, sources: replace(job, sources=[x.flip(1) for x in sources])
+        )
     assert "from the CPU's result" in probe.check("dali", CARD).detail
 
 

@@ -11,10 +11,11 @@ import torch
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.backends import cpu
-from gpuaug.backends.kornia import fused, rounds
+from gpuaug.backends import cpu, kornia
+from gpuaug.backends.triton import launch
 from gpuaug.device import streams, uploads
 from gpuaug.loader import pipeline
+from gpuaug.plan.steps.function import Call
 
 pytestmark = [pytest.mark.gpu, pytest.mark.standin]
 pytest.importorskip("triton", minversion="3.6")
@@ -35,8 +36,17 @@ def around(module, name, change):
     return module, name, lambda *arguments: change(real, *arguments)
 
 
-def free_the_upload(sources, *arguments):
-    return sources(*arguments)[0], None
+def free_the_upload(run_rounds, job, fused):
+    """The kernel is left with addresses alone."""
+    job.sources[:] = map(Address, job.sources)
+    run_rounds(job, fused)
+
+
+class Address:
+    def __init__(self, pixels):
+        address, strides = pixels.data_ptr(), pixels.stride()
+        self.data_ptr, self.stride = lambda: address, lambda: strides
+        self.shape, self.dtype, self.device = pixels.shape, pixels.dtype, pixels.device
 
 
 def overwrite_the_staged(to_device, staged, device):
@@ -59,20 +69,23 @@ MISTAKES = {
     "no wait for the user's": ((pipeline, "queued_work", lambda device: []), "A race"),
     "no record_stream": ((streams.DeviceStream, "hand_over", lambda *_: None), "freed buffer may"),
     "pinned memory reused": (around(uploads, "to_device", overwrite_the_staged), "pinned memory"),
-    "an upload freed early": (around(fused, "_sources", free_the_upload), "in a freed buffer"),
-    "a table on the host": ((fused, "upload_all", lambda *_: [torch.ones(1)] * 2), "Mixed devices"),
+    "an upload freed early": (around(kornia, "run_rounds", free_the_upload), "in a freed buffer"),
+    "tables on the host": (
+        (launch, "upload_all", lambda *_: [torch.ones(1)] * 2),
+        "Mixed devices",
+    ),
     "a tensor on the host": (
-        around(rounds, "run_pixel_op", lambda run, x, ops: run(x * torch.ones(1), ops)),
+        around(Call, "run", lambda run, op, x: run(op, x * torch.ones(1))),
         "Mixed devices",
     ),
     "another card": (
-        around(rounds, "run_pixel_op", lambda run, x, ops: x + torch.ones(1, device="cuda:1")),
+        around(Call, "run", lambda run, op, x: x + torch.ones(1, device="cuda:1")),
         "Mixed devices",
     ),
-    "item()": (around(rounds, "run_pixel_op", lambda run, x, ops: x * x.max().item()), "hidden"),
-    "a selection": (around(rounds, "run_pixel_op", lambda r, x, _: x + x[x > 0].sum()), "hidden"),
-    "a download": (around(rounds, "run_pixel_op", lambda r, x, _: x.cpu().cuda()), "blocking"),
-    "synchronize()": ((fused, "_launch", lambda *_: torch.cuda.synchronize()), "whole device"),
+    "item()": (around(Call, "run", lambda run, op, x: x * x.max().item()), "hidden"),
+    "a selection": (around(Call, "run", lambda r, _, x: x + x[x > 0].sum()), "hidden"),
+    "a download": (around(Call, "run", lambda r, _, x: x.cpu().cuda()), "blocking"),
+    "synchronize()": ((launch, "_launch", lambda *_: torch.cuda.synchronize()), "whole device"),
 }
 
 

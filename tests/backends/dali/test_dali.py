@@ -17,10 +17,11 @@ from gpuaug._errors import BadSample
 from gpuaug.backends.dali import DaliBackend, graph, pool
 from gpuaug.backends.dali.scans import needs_host
 from gpuaug.backends.dali.settings import read_settings
-from gpuaug.plan.ops import crop
-from gpuaug.samples.jobs import Job
+from gpuaug.storage.opened import EncodedImage
 from tests.backends.programs import (
+    crop,
     encoded,
+    holder,
     image_job,
     opened,
     output,
@@ -69,11 +70,10 @@ def with_bad_table(data):
 def test_plain_jpegs_never_meet_the_host_and_are_copied_straight_into_the_batch(dali, monkeypatch):
     targets, copy = [], pool.PipelinePool.copy
     monkeypatch.setattr(pool.PipelinePool, "copy", lambda *a: targets.append(a[2]) or copy(*a))
-    monkeypatch.setattr(Job, "load", None)
+    monkeypatch.setattr(EncodedImage, "patch", None)
     jobs = [image_job(JPEG, [rotate(SIZE, angle)]) for angle in (10, 20)]
     rendered(dali, jobs)
-    assert [tensor.data_ptr() for tensor in targets] == [jobs[0].batch.data_ptr()]
-    assert not any(hasattr(job, "source") for job in jobs)
+    assert [tensor.data_ptr() for tensor in targets] == [holder(jobs[0]).data_ptr()]
 
 
 def test_an_output_of_the_wrong_size_is_never_copied(dali, monkeypatch):
@@ -126,17 +126,22 @@ def test_a_bad_file_fails_its_own_row_and_the_rest_are_replayed(dali, built):
     assert [variant.encoded for variant in built] == [True, True]
     del jobs[2]
     assert levels_of(jobs) == [10, 20, 40]
-    assert all(job.batch is jobs[0].batch for job in jobs)
+    assert all(holder(job) is holder(jobs[0]) for job in jobs)
     assert dali.notes == []
 
 
 def test_files_that_only_dali_refuses_are_decoded_on_the_host(dali):
     jobs = flat_jobs([10, 20])
-    jobs[0].source.encoded = with_bad_table(JPEG)  # The host reads the sound original.
+    jobs[0].sources[0].encoded = with_bad_table(JPEG)  # The host reads the sound original.
     with pytest.warns(GpuaugWarning, match="in DALI's place"):
         rendered(dali, jobs)
     assert levels_of(jobs) == [10, 20]
     assert len(dali.notes) == 1
+
+
+def raise_any(failures):
+    for problem in failures.values():
+        raise problem
 
 
 def verdict(render, data):
@@ -160,14 +165,15 @@ def verdict(render, data):
     ids=["stray marker", "stray restart", "noise", "hole", "hardly any scan", "progressive"],
 )
 def test_visible_damage_gets_the_cpu_backends_verdict(dali, data):
-    assert verdict(lambda jobs: rendered(dali, jobs), data) == verdict(reference, data) != "sound"
+    found = verdict(lambda jobs: raise_any(run(dali, [jobs])), data)
+    assert found == verdict(reference, data) != "sound"
 
 
 def test_verifying_catches_a_scan_that_only_ends_early(monkeypatch):
     monkeypatch.setenv("GPUAUG_DALI_VERIFY_JPEG", "1")
     backend = DaliBackend(torch.device("cpu"), torch.contiguous_format)
     with pytest.raises(BadSample, match="picture"):
-        run(backend, [[image_job(JPEG[:MIDDLE] + b"\xff\xd9")]])
+        raise_any(run(backend, [[image_job(JPEG[:MIDDLE] + b"\xff\xd9")]]))
 
 
 @pytest.mark.parametrize(

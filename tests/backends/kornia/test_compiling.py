@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from gpuaug.backends.kornia import fused
+from gpuaug.backends.triton import launch
 from gpuaug.loader.threads import is_compiling
 
 triton = pytest.importorskip("triton", minversion="3.6")
@@ -20,14 +20,14 @@ NAMES = {
 
 
 @triton.jit
-def _breaks_only_when_compiled(whole, real, like):
+def _breaks_only_when_compiled(whole, real, length, like):
     total, k = 0, 0
     while k < 2:
         total, k = total + triton.language.load(real), k + 1  # The loop changes its type.
 
 
 @triton.jit
-def _works_in_float64(whole, real, like):
+def _works_in_float64(whole, real, length, like):
     triton.language.store(like, triton.language.load(whole).to(triton.language.float64) / 3)
 
 
@@ -35,7 +35,7 @@ def compile_for(capability, kernel, dtype, **constants):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    signature = {"whole": "*i64", "real": "*fp32", "like": f"*{NAMES[dtype]}"}
+    signature = {"whole": "*i64", "real": "*fp32", "length": "i32", "like": f"*{NAMES[dtype]}"}
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     code = triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm
     # Most cards run these at a thirty-second of their speed, or less.
@@ -46,17 +46,17 @@ def compile_for(capability, kernel, dtype, **constants):
 @pytest.mark.parametrize("turn", range(4), ids=["sm_75", "sm_80", "sm_89", "sm_90"])
 def test_kernels_compile(turn):
     """Each card gets every image dtype, and every value of each option, in its own pairings."""
-    from gpuaug.backends.kornia import kernels
+    from gpuaug.backends.triton import kernels
 
     capability = (75, 80, 89, 90)[turn]
-    options = [(3, 3, False, False), (3, 1, True, False), (1, 3, False, True), (3, 3, True, True)]
-    names = "INPUTS", "OUTPUTS", "BICUBIC", "CHANNELS_LAST"
+    options = [(3, 3, False), (3, 1, True), (1, 3, False), (3, 3, True)]
+    names = "INPUTS", "OUTPUTS", "BICUBIC"
     rotated = itertools.islice(itertools.cycle(options), turn, None)
-    for dtype, values in zip(fused.IMAGE_TYPES, rotated, strict=False):
+    for dtype, values in zip(launch.IMAGE_TYPES, rotated, strict=False):
         constants = dict(zip(names, values, strict=True))
-        assert compile_for(capability, kernels.images, dtype, **constants, TILE=fused.TILE)
-    for dtype in (torch.int64, fused.LABEL_TYPES[1 + turn]):
-        assert compile_for(capability, kernels.labels, dtype, TILE=fused.TILE)
+        assert compile_for(capability, kernels.images, dtype, **constants, TILE=launch.TILE)
+    for dtype in (torch.int64, launch.LABEL_TYPES[1 + turn]):
+        assert compile_for(capability, kernels.labels, dtype, TILE=launch.TILE)
 
 
 def test_compiling_catches_a_planted_mistake():
@@ -67,9 +67,9 @@ def test_compiling_catches_a_planted_mistake():
 
 
 def build_a_kernel():
-    from gpuaug.backends.kornia import kernels
+    from gpuaug.backends.triton import kernels
 
-    compile_for(75, kernels.labels, torch.int64, TILE=fused.TILE)
+    compile_for(75, kernels.labels, torch.int64, TILE=launch.TILE)
 
 
 def build_a_c_helper():

@@ -3,14 +3,25 @@
 import numpy as np
 import pytest
 import torch
-from gpuaug.plan.colour import Colour
 from torch.testing import assert_close
 
 from gpuaug import GpuaugWarning
-from gpuaug.backends.kornia import KorniaBackend, fused
-from gpuaug.plan.ops import Fill, Quantize, crop, orientation
+from gpuaug.backends.kornia import KorniaBackend
+from gpuaug.backends.triton import launch
+from gpuaug.plan.ops import Colour, Fill
+from gpuaug.plan.steps.tones import Quantize
 from tests.backends import programs
-from tests.backends.programs import image_job, mask_job, random_jobs, rendered, resize, rotate
+from tests.backends.programs import (
+    crop,
+    image_job,
+    mask_job,
+    orientation,
+    random_jobs,
+    rendered,
+    resize,
+    rotate,
+    warp,
+)
 
 pytest.importorskip("triton", minversion="3.6")
 pytestmark = pytest.mark.gpu
@@ -57,7 +68,7 @@ def test_masks():
         ripple = programs.random_op(np.random.default_rng(0), "elastic", SMALL, plain=True)
         fills = {torch.int64: 2**24 + 1, torch.int16: -100, torch.float32: 0.5}
         return [
-            *(mask_job(PIXELS, SHRINK_AND_TURN, dtype, None) for dtype in fused.LABEL_TYPES),
+            *(mask_job(PIXELS, SHRINK_AND_TURN, dtype, None) for dtype in launch.LABEL_TYPES),
             *(mask_job(PIXELS, [rotate(SIZE, 30, fill=Fill(mask=v))], t) for t, v in fills.items()),
             mask_job(PIXELS, [*SHRINK_AND_TURN, ripple]),
             *random_jobs("mask", 12, kinds=programs.AFFINE),
@@ -70,7 +81,7 @@ def test_whole_pixel_moves_are_exact():
     compare(lambda: [image_job(PIXELS, [crop(3, 4, SMALL), orientation(7, SMALL)])], tolerance=0)
 
 
-@pytest.mark.parametrize("dtype", fused.IMAGE_TYPES, ids=str)
+@pytest.mark.parametrize("dtype", launch.IMAGE_TYPES, ids=str)
 def test_each_output_type(dtype):
     # uint8 and bfloat16 may round the CPU's half level to a whole one.
     compare(lambda: [image_job(PIXELS, SHRINK_AND_TURN, dtype)], tolerance=1)
@@ -80,8 +91,8 @@ def test_the_far_end_of_a_very_wide_image_is_as_exact_as_the_near_one():
     """There, float32 coordinates are 0.002 apart, which on this noise is up to half a level."""
     width, shift = 30000, 0.3
     pixels = np.random.default_rng(0).integers(0, 256, (1, width, 1), np.uint8)
-    step = rotate((1, width), 0)._replace(backward=(0.9999, 0, shift, 0, 1, 0), fill=None)
-    (found,) = rendered(with_triton(), [image_job(pixels, [step._replace(antialias=None)])])
+    step = warp((0.9999, 0, shift, 0, 1, 0), (1, width), "bilinear")
+    (found,) = rendered(with_triton(), [image_job(pixels, [step])])
     centres = np.arange(width) + 0.5
     expected = np.interp(0.9999 * centres + shift, centres, pixels.ravel())
     assert np.abs(found.numpy().ravel() - expected).max() < 0.005
@@ -91,7 +102,7 @@ def test_torch_takes_over_where_a_kernel_cannot_launch(monkeypatch):
     def no_compiler(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(fused, "_launch", no_compiler)
+    monkeypatch.setattr(launch, "_launch", no_compiler)
     backend, pixels = with_triton(), np.full((4, 4, 3), 9, np.uint8)
     with pytest.warns(GpuaugWarning, match="C compiler"):
         first = rendered(backend, [image_job(pixels)])
@@ -104,6 +115,6 @@ def test_a_full_card_is_not_blamed_on_the_kernel(monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(fused, "_launch", exhausted)
+    monkeypatch.setattr(launch, "_launch", exhausted)
     with pytest.raises(torch.OutOfMemoryError):
         rendered(with_triton(), [image_job(PIXELS)])

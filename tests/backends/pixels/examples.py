@@ -1,38 +1,49 @@
 """Bound steps of every kind that reaches a backend, for checks that must cover them all."""
 
-from gpuaug.plan import pixel_ops as ops
-from gpuaug.plan.ops import Quantize
+import numpy as np
+from numpy import array
 
-_WINDOWS = (1, 2, 6, 5), (0, 0, 3, 7)
+from gpuaug.plan.rows import take
+from gpuaug.plan.steps import channels, filters, noise, tones
+from gpuaug.plan.steps.channels import BRIGHTNESS, CONTRAST, HUE, IDLE, SATURATION
+from gpuaug.plan.steps.function import Call, Portable
+from gpuaug.plan.steps.jpeg import Jpeg
+
+_WINDOWS = array([(1, 2, 6, 5), (0, 0, 3, 7)])
+_SEEDS = array([8, 7])
 
 GROUPS = {
-    "quantize": [Quantize(255), Quantize(255)],
-    "truncate": [Quantize(65535, scaled=False), Quantize(65535, scaled=False)],
-    "autocontrast": [ops.Autocontrast(), ops.Autocontrast()],
-    "blur": [ops.Blur(7, 3, 0.2), ops.Blur(7, 3, 1.7)],
-    "call": [ops.Call(lambda image: 255 - image, peak=255), ops.Call(lambda image: image.abs_())],
-    "equalize": [ops.Equalize().bind(3, 255), ops.Equalize()],
-    "erase": [ops.Erase(window, (0.1, 0.5, window[0])) for window in _WINDOWS],
-    "erase with noise": [ops.Erase(window, None, seed=7 + window[0]) for window in _WINDOWS],
-    "erase with clipped noise": [ops.Erase(window, None, 2**61, True) for window in _WINDOWS],
-    "grey": [ops.Grey(1), ops.Grey(1)],
-    "grey in three channels": [ops.Grey(3), ops.Grey(3)],
-    "invert": [ops.Invert(), ops.Invert()],
-    "jitter": [
-        ops.Jitter((("saturation", 1.6), ("hue", -0.3), ("contrast", 0.7), ("brightness", 1.2))),
-        ops.Jitter((("contrast", 1.4), ("brightness", 0.8))),
-    ],
-    "hue": [ops.Jitter((("hue", 0.5),)), ops.Jitter((("hue", 0.07), ("saturation", 0.0)))],
-    "jpeg": [ops.Jpeg(10), ops.Jpeg(85)],
-    "noise": [ops.Noise(2**61 + 12345, 0.1, 0.3, True), ops.Noise(1, 0.0, 0.05, True)],
-    "unclipped noise": [ops.Noise(3, 0.0, 1.0, False), ops.Noise(4, -1.0, 0.0, False)],
-    "posterize": [ops.Posterize(3, 255), ops.Posterize(5)],
-    "reorder": [ops.Reorder((2, 0, 1)), ops.Reorder((0, 0, 0))],
-    "sharpen": [ops.Sharpen(0.0), ops.Sharpen(2.5)],
-    "solarize": [ops.Solarize(0.3, True), ops.Solarize(0.75, True)],
+    "quantize": tones.Quantize(255),
+    "truncate": tones.Quantize(65535, scaled=False),
+    "autocontrast": tones.Autocontrast(),
+    "blur": filters.Blur(7, 3, array([0.2, 1.7])),
+    "call on bytes": Call(Portable(lambda image: 255 - image), _SEEDS, peak=255),
+    "call in place": Call(Portable(lambda image: image.abs_()), _SEEDS),
+    "equalize bytes": tones.Equalize().bind(3, 255),
+    "equalize": tones.Equalize(),
+    "erase": noise.Erase(_WINDOWS, (0.1, 0.5, 1.0), _SEEDS),
+    "erase with noise": noise.Erase(_WINDOWS, None, _SEEDS),
+    "erase with clipped noise": noise.Erase(_WINDOWS, None, np.full(2, 2**61), True),
+    "grey": channels.Grey(1),
+    "grey in three channels": channels.Grey(3),
+    "invert": tones.Invert(),
+    "jitter": channels.Jitter(
+        array([(SATURATION, HUE, CONTRAST, BRIGHTNESS), (CONTRAST, BRIGHTNESS, IDLE, IDLE)]),
+        array([(1.6, -0.3, 0.7, 1.2), (1.4, 0.8, 1, 1)]),
+    ),
+    "hue": channels.Jitter(array([(HUE, IDLE), (HUE, SATURATION)]), array([(0.5, 1), (0.07, 0)])),
+    "jpeg": Jpeg(array([10, 85])),
+    "noise": noise.Noise(array([2**61 + 12345, 1]), 0.1, 0.3, True),
+    "unclipped noise": noise.Noise(array([3, 4]), 0.0, 1.0, False),
+    "noise with no spread": noise.Noise(array([3, 4]), -1.0, 0.0, False),
+    "posterize bytes": tones.Posterize(array([3, 5]), 255),
+    "posterize": tones.Posterize(array([5, 3])),
+    "shuffle": channels.Shuffle(array([1, 5])),
+    "sharpen": filters.Sharpen(array([0.0, 2.5])),
+    "solarize": tones.Solarize(array([0.3, 0.75]), True),
 }
-"""Each value is the `ops` of one call, on two RGB images of at least 8x8 pixels."""
+"""Each value is a step for two RGB images of at least 8x8 pixels."""
 
-EXAMPLES = [group[0] for group in GROUPS.values()]
+EXAMPLES = [take(group, [0]) for group in GROUPS.values()]
 
-REPLACED_BY_BIND = {ops.Shuffle, ops.GreyToRgb, ops.Present}
+REPLACED_BY_BIND = {channels.GreyToRgb}

@@ -1,14 +1,28 @@
+import numpy as np
 import pytest
 import torch
-from gpuaug.backends.pixels import KERNELS, run_in_torch, run_pixel_op
 from torch.testing import assert_close
 from torchvision.transforms.v2 import functional as tvf
 
-from gpuaug.plan import pixel_ops
-from gpuaug.plan.ops import PixelOp, Quantize
+from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.rows import take
+from gpuaug.plan.steps.elastic import Displacement
+from gpuaug.plan.steps.jpeg import Jpeg
+from gpuaug.plan.steps.noise import Noise
+from gpuaug.plan.steps.tones import Quantize
 from tests.backends.pixels.examples import EXAMPLES, GROUPS, REPLACED_BY_BIND
 
-every_group = pytest.mark.parametrize("ops", GROUPS.values(), ids=GROUPS)
+
+def run_pixel_op(pixels, step):
+    """On the CPU, a step may overwrite contiguous pixels."""
+    return step.run(pixels.clone() if pixels.is_cpu and pixels.is_contiguous() else pixels)
+
+
+def run_in_torch(pixels, step):
+    return step.in_torch(pixels)
+
+
+every_group = pytest.mark.parametrize("step", GROUPS.values(), ids=GROUPS)
 both_paths = pytest.mark.parametrize("run", [run_pixel_op, run_in_torch])
 
 
@@ -24,64 +38,64 @@ def images(*shape):
 
 def test_examples_cover_every_step():
     ours = {kind for kind in PixelOp.__subclasses__() if kind.__module__.startswith("gpuaug.")}
-    assert {type(op) for op in EXAMPLES} == set(KERNELS) == ours - REPLACED_BY_BIND
-    assert all(first.group_key() == second.group_key() for first, second in GROUPS.values())
+    # test_sampling.py has the one step that moves pixels.
+    assert {type(op) for op in EXAMPLES} == ours - REPLACED_BY_BIND - {Displacement}
 
 
 @every_group
 @pytest.mark.parametrize("shape", [(2, 3, 37, 45), (2, 3, 8, 8)])
-def test_the_cpu_path_equals_the_torch_path(ops, shape):
+def test_the_cpu_path_equals_the_torch_path(step, shape):
     # The paths order their float32 arithmetic differently, and clamps can stack the gains.
     assert_close(
-        run_pixel_op(images(*shape), ops), run_in_torch(images(*shape), ops), atol=5e-6, rtol=0
+        run_pixel_op(images(*shape), step), run_in_torch(images(*shape), step), atol=5e-6, rtol=0
     )
 
 
 @every_group
-def test_the_paths_agree_outside_the_unit_range(ops):
+def test_the_paths_agree_outside_the_unit_range(step):
     pixels = images() * 3 - 1
-    assert_close(run_pixel_op(pixels, ops), run_in_torch(pixels, ops), atol=2e-5, rtol=0)
+    assert_close(run_pixel_op(pixels, step), run_in_torch(pixels, step), atol=2e-5, rtol=0)
 
 
 @every_group
-def test_a_row_does_not_depend_on_its_batch(ops):
+def test_a_row_does_not_depend_on_its_batch(step):
     pixels = images() * 3 - 1
-    alone = [run_in_torch(pixels[row : row + 1], [op]) for row, op in enumerate(ops)]
-    assert_close(run_in_torch(pixels, ops), torch.cat(alone), atol=1e-6, rtol=0)
+    alone = [run_in_torch(pixels[row : row + 1], take(step, [row])) for row in range(2)]
+    assert_close(run_in_torch(pixels, step), torch.cat(alone), atol=1e-6, rtol=0)
 
 
 @every_group
 @both_paths
-def test_the_input_is_kept_and_neither_layout_nor_autocast_matters(ops, run):
+def test_the_input_is_kept_and_neither_layout_nor_autocast_matters(step, run):
     pixels = images().contiguous(memory_format=torch.channels_last)
     with torch.autocast("cpu", dtype=torch.bfloat16):
-        result = run(pixels, ops)
-    assert_close(result, run(images(), ops), atol=1e-6, rtol=0)
-    assert result.shape[1] == ops[0].channels_after(3)
+        result = run(pixels, step)
+    assert_close(result, run(images(), step), atol=1e-6, rtol=0)
+    assert result.shape[1] == step.channels_after(3)
     result.zero_()
     assert torch.equal(pixels, images())
 
 
 @every_group
 @both_paths
-def test_one_nan_spoils_no_other_image(ops, run):
+def test_one_nan_spoils_no_other_image(step, run):
     pixels = images()
     pixels[0, :, 3, 3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    assert torch.equal(run(pixels, ops)[1], run(images(), ops)[1])
+    assert torch.equal(run(pixels, step)[1], run(images(), step)[1])
 
 
 @pytest.mark.gpu
 @every_group
-def test_cuda_equals_the_cpu(ops):
-    result = run_pixel_op(images().cuda(), ops).cpu()
-    assert_close(result, run_pixel_op(images(), ops), atol=1e-4, rtol=0)
+def test_cuda_equals_the_cpu(step):
+    result = run_pixel_op(images().cuda(), step).cpu()
+    assert_close(result, run_pixel_op(images(), step), atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu
 @pytest.mark.standin
 @every_group
-def test_a_step_makes_one_upload_at_most(ops, card):
-    run_pixel_op(torch.zeros(2, 3, 37, 45, device="cuda"), ops)
+def test_a_step_makes_one_upload_at_most(step, card):
+    run_pixel_op(torch.zeros(2, 3, 37, 45, device="cuda"), step)
     assert card.count("upload") <= 1
 
 
@@ -94,14 +108,14 @@ def test_jpeg_gives_libjpegs_pixels_exactly(run, channels, size):
     pixels = levels(len(qualities), channels, *size)
     pixels[:, 0, : size[0] // 2] = 255
     expected = torch.stack([tvf.jpeg(*pair) for pair in zip(pixels, qualities, strict=True)])
-    result = run(pixels / 255, [pixel_ops.Jpeg(quality) for quality in qualities])
+    result = run(pixels / 255, Jpeg(np.array(qualities)))
     assert torch.equal((result * 255).round().byte(), expected)
 
 
 @both_paths
 def test_quantize_is_torchvisions_cast(run):
     pixels = torch.linspace(0, 1, 3001).view(1, 1, 1, -1)
-    scaled, plain = (run(pixels, [Quantize(255, scale)]) for scale in (True, False))
+    scaled, plain = (run(pixels, Quantize(255, scale)) for scale in (True, False))
     assert torch.equal((scaled * 255).round().byte(), tvf.to_dtype(pixels, torch.uint8, scale=True))
     assert torch.equal((plain * 255).round().byte(), (pixels.double() * 255 + 1e-4).byte())
 
@@ -109,7 +123,7 @@ def test_quantize_is_torchvisions_cast(run):
 @both_paths
 def test_noise_is_normal_and_independent_across_pixels_and_seeds(run):
     count = 3 * 256 * 256
-    noise = run(torch.zeros(2, 3, 256, 256), [pixel_ops.Noise(s, 0, 1, False) for s in (5, 6)])
+    noise = run(torch.zeros(2, 3, 256, 256), Noise(np.array([5, 6]), 0, 1, False))
     first, second = noise.flatten(1).double()
     # Kolmogorov and Smirnov's bound at 0.1%, and four standard errors of a correlation.
     expected = (torch.arange(count) + 0.5) / count

@@ -9,6 +9,7 @@ import torch
 from gpuaug.backends.kornia import rounds
 from gpuaug.backends.selfcheck import memory, probe, verdicts
 from gpuaug.backends.selfcheck.verdicts import MARK, Verdict, examine
+from gpuaug.plan.steps.channels import IDLE, Jitter
 
 CPU = torch.device("cpu")
 
@@ -69,6 +70,10 @@ def test_a_hang_or_a_kill_decides_nothing(probe_acts, monkeypatch, act):
     assert statuses(examine(["dali"], CPU)) == ["undecided"]
 
 
+def _idle_if_jitter(step):
+    return Jitter(0 * step.kinds + IDLE, step.factors) if isinstance(step, Jitter) else step
+
+
 @pytest.mark.parametrize(
     ("name", "mistake", "words"),
     [
@@ -76,7 +81,7 @@ def test_a_hang_or_a_kill_decides_nothing(probe_acts, monkeypatch, act):
         ("_recolour", lambda real: lambda *a: real(*a) * torch.nan, "nan/255"),
         ("warp", lambda real: lambda *a: real(*a).roll(1, 3), "the CPU's"),
         ("paint", lambda real: lambda p, *a: p.is_floating_point() and real(p, *a), "CPU's ids"),
-        ("run_pixel_op", lambda real: lambda pixels, ops: pixels, "recoloured"),
+        ("take", lambda real: lambda *a: _idle_if_jitter(real(*a)), "recoloured"),
         ("middles", lambda real: lambda *a: 1 / 0, "ZeroDivisionError"),
     ],
 )
@@ -90,7 +95,7 @@ def test_the_probe_catches_a_planted_mistake(monkeypatch, name, mistake, words):
 
 def test_a_path_that_falls_back_does_not_pass(monkeypatch):
     pytest.importorskip("triton", minversion="3.6")
-    monkeypatch.setattr("gpuaug.backends.kornia.fused._launch", None)
+    monkeypatch.setattr("gpuaug.backends.triton.launch._launch", None)
     with pytest.warns(UserWarning, match="Triton"):
         assert probe.check("triton", CPU).status == "failed"
 
