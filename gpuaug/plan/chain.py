@@ -63,10 +63,12 @@ class Chains:
     @classmethod
     def starting_at(cls, extent: ndarray, borders: int) -> Chains:
         count, whole = len(extent), extent[:, None] * _FAR_CORNER
+        sampling, antialias, edge = np.zeros((3, count), int)
+        scale, least_scale = np.ones((2, count, 2))
         return cls(
-            extent, geometry.identity(count), whole, whole.copy(), *np.zeros((3, count), int),
+            extent, geometry.identity(count), whole, whole.copy(), sampling, antialias, edge,
             np.zeros(count, bool), np.ones(count, bool), np.zeros(count, bool),
-            *np.ones((2, count, 2)), np.zeros((count, borders), bool),
+            scale, least_scale, np.zeros((count, borders), bool),
             np.zeros((count, borders, 3, 3)), np.zeros((count, borders, 2, 2)),
         )  # fmt: skip
 
@@ -235,7 +237,7 @@ def _sides_crossed(op: Warp, canvas: ndarray) -> ndarray:
     clearance = (sides - reach(op.backward, extent, 0.5)) * OUTWARD
     crossed = clearance < 0.5 - _TINY
     if op.edge == "constant" and op.antialias and (is_near := (clearance > 0).all((1, 2))).any():
-        # As a resize does, an enlargement may sample the outer half of the edge pixels with no fill.
+        # As a resize does, an enlargement may sample the edge pixels' outer half with no fill.
         is_inside = ((sides - reach(op.backward, extent)) * OUTWARD > -_TINY).all((1, 2))
         crossed[is_near & is_inside] = False
     return crossed

@@ -45,7 +45,7 @@ class Draws:
 
 
 class TableDraws:
-    """The stream of `Draws` for each row of a table. Each row goes through its own at its own pace."""
+    """The stream of `Draws` for each row of a table. Each row draws at its own pace."""
 
     __slots__ = ("_cursors", "_most_drawn", "_states", "_values")
 

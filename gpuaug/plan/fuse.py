@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeGuard, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -192,7 +192,7 @@ class _Fusion:
 
 
 def _join(passes: Passes, owners: ndarray) -> ndarray:
-    """Make one of each pass that only resizes and the next, if that only warps. Gives those left."""
+    """Join each pass that only resizes to the next, if that only warps. Gives those left."""
     firsts, seconds = passes[:-1], passes[1:]
     joins = (owners[:-1] == owners[1:]) & (firsts.then < 0) & (firsts.sampling == COPY)
     joins &= (seconds.filter == NO_FILTER) & (seconds.sampling != COPY)
@@ -338,5 +338,5 @@ class _ImageFusion(_Fusion):
                 self.rescale(rows[white <= 1 + _SLACK], 255)
 
 
-def _may_mix(op: Any) -> bool:
+def _may_mix(op: Any) -> TypeGuard[PixelOp | Colour]:
     return isinstance(op, PixelOp) or (type(op) is Colour and op.mix is not None)

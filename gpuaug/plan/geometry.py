@@ -59,8 +59,8 @@ def is_tilted(matrices: ndarray) -> ndarray:
     return np.logical_or(matrices[..., 2, 0], matrices[..., 2, 1])
 
 
-def _any_tilted(matrices: ndarray) -> int:
-    return np.count_nonzero(matrices[:, 2, :2])
+def _any_tilted(matrices: ndarray) -> bool:
+    return bool(np.count_nonzero(matrices[:, 2, :2]))
 
 
 def applied(matrices: ndarray, points: ndarray) -> ndarray:

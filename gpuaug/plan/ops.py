@@ -6,7 +6,7 @@ Each stands for some rows of a table, and its arrays have an entry for each of t
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -145,7 +145,7 @@ class PixelOp:
         return channels
 
     def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
-        """Which rows equal a linear map on values in [0, 1], where no clamp can act, and the map."""
+        """Which rows equal a linear map on values in [0, 1], with no clamp, and that map."""
         return []
 
     def in_torch(self, pixels: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ class PixelOp:
     def run(self, pixels: Tensor) -> Tensor:
         """As `in_torch`, by the quicker way. On the CPU it may overwrite contiguous `pixels`."""
         if pixels.is_cpu:
-            results = [
+            results: list[Any] = [
                 self.on_host(image, row) for row, image in enumerate(pixels.contiguous().numpy())
             ]
             if results[0] is not None:

@@ -58,7 +58,8 @@ def move_boxes(
             keep &= ((low < centres) & (centres < high)).all(0) | ~takes
         elif type(op) is Warp or type(op) is Displace:
             upright[rows] &= type(op) is Warp and geometry.is_axis_aligned(op.backward)
-            outlines = _subdivided(outlines) if type(op) is Displace else outlines
+            if type(op) is Displace:
+                outlines = _subdivided(outlines, takes)
             outlines = _moved(outlines, owners, rows, op, len(sizes))
             outlines, visible = clipped(outlines, canvas, flat, upright[owners])
             keep &= visible
@@ -203,11 +204,23 @@ def _field_at(field: ndarray, shapes: ndarray) -> ndarray:
     return upper * (1 - down) + lower * down
 
 
-def _subdivided(outlines: ndarray) -> ndarray:
-    _, corners, count = outlines.shape
-    if corners >= 4 * _POINTS_PER_BENT_SIDE:
+def _subdivided(outlines: ndarray, chosen: ndarray) -> ndarray:
+    """The outlines, with points along the sides of the `chosen` ones that have few.
+
+    Points that only pad an outline do not count, or else its neighbours would decide for it.
+    """
+    is_new = (abs(outlines - np.roll(outlines, 1, axis=1)) > _TINY).any(0)
+    (at,) = (chosen & (is_new.sum(0) < 4 * _POINTS_PER_BENT_SIDE)).nonzero()
+    if not len(at):
         return outlines
+    corners = np.maximum(is_new[:, at].sum(0), 1)
+    order = np.argsort(~is_new[:, at], 0, kind="stable")
+    order = np.take_along_axis(order, np.minimum(np.arange(corners.max())[:, None], corners - 1), 0)
+    starts = outlines[:, order, at]
     along = np.linspace(0, 1, _POINTS_PER_BENT_SIDE, endpoint=False)[:, None]
-    sides = np.roll(outlines, -1, axis=1) - outlines
-    points = outlines[:, :, None] + along * sides[:, :, None]
-    return points.reshape(2, corners * _POINTS_PER_BENT_SIDE, count)
+    sides = np.roll(starts, -1, axis=1) - starts
+    points = (starts[:, :, None] + along * sides[:, :, None]).reshape(2, -1, len(at))
+    length = max(points.shape[1], outlines.shape[1])
+    outlines = _padded(outlines, length)
+    outlines[:, :, at] = _padded(points, length)
+    return outlines

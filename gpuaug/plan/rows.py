@@ -52,10 +52,11 @@ def in_tables(
         rows = pending.pop()
         try:
             results.append(attempt(rows))
-        except Unalike as unalike:
-            pending += [picked(rows, alike) for alike in groups(unalike.kinds).values()][::-1]
         except Exception as error:
-            if len(rows) == 1:
+            # A step that only some rows take gives kinds for those alone, which halving parts.
+            if isinstance(error, Unalike) and len(error.kinds) == len(rows):
+                pending += [picked(rows, alike) for alike in groups(error.kinds).values()][::-1]
+            elif len(rows) == 1:
                 fail(rows[0], error)
             else:
                 pending += rows[len(rows) // 2 :], rows[: len(rows) // 2]

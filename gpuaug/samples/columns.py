@@ -89,7 +89,7 @@ class Table:
         self.rows, self._implicit, self._recording, self._groups = rows, implicit, recording, 0
         self.leaves: list[Column] = []
         self.arrays: list[tuple[int, Path, tuple[int, ...]]] = []
-        """Each array or tensor that could be pixels but is no leaf: its position, path and shape."""
+        """The position, path and shape of each array that could be pixels but is no leaf."""
         self.nest = self._visit(samples, (), 0)
         if len(self.leaves) > 1 and not recording:
             _refuse_possible_masks([c for c in self.leaves if isinstance(c.leaf, Image)])

@@ -14,7 +14,7 @@ from torch.utils._pytree import register_pytree_node
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_of
-from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.ops import Ops, PixelOp
 from gpuaug.plan.passes import Programs
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.arrays.arraylike import ArrayLike, say_computed
@@ -244,7 +244,7 @@ class Image(ArrayLike, PixelLeaf):
     def _as_labels(self) -> np.ndarray | None:
         """Its values with nearest sampling, or None if its steps leave them as stored."""
         track = self._track()
-        linear = [(rows, op) for rows, op in track.ops if not isinstance(op, PixelOp)]
+        linear: Ops = [(rows, op) for rows, op in track.ops if not isinstance(op, PixelOp)]
         weights, offset = self._fused(replace(track, ops=linear), "own").colour_map()
         is_square = len(weights) == weights.shape[1]
         if is_square and np.allclose(weights, np.eye(len(weights))) and np.allclose(offset, 0):

@@ -72,7 +72,8 @@ class Planner:
         if not table.leaves:
             raise Misuse(
                 "transform= was given, but the sample has no leaves for it to act on. Return "
-                "gpuaug.Image(...) from __getitem__, or mark an entry with leaves={0: gpuaug.Image}."
+                "gpuaug.Image(...) from __getitem__, or mark an entry with "
+                "leaves={0: gpuaug.Image}."
             )
         if not table.arrays:
             return
@@ -93,7 +94,8 @@ class Planner:
     def _settle(
         self, columns: list[Column], tracks: list[Track], view: int, dtype: torch.dtype
     ) -> list[Job]:
-        jobs, kept = [], {}
+        jobs: list[Job] = []
+        kept: dict[Column, list[ndarray]] = {}
         for column, track in zip(columns, tracks, strict=True):
             self.tracks[column.path, view] = track
             if isinstance(track.leaf, Boxes):
@@ -149,9 +151,10 @@ class Planner:
             others = () if keep.all() else boxes.strangers
             if alike := [key for key, other in others if other.row_count(position) == len(keep)]:
                 raise Misuse(
-                    f"a box of {nest.describe(boxes.path)} left the canvas and was dropped, but its "
-                    f"sibling(s) {alike} also have {len(keep)} row(s), and may belong to the boxes. "
-                    "Name all that do in Boxes(fields=(...)), or pass fields=() if none does."
+                    f"a box of {nest.describe(boxes.path)} left the canvas and was dropped, but "
+                    f"its sibling(s) {alike} also have {len(keep)} row(s), and may belong to the "
+                    "boxes. Name all that do in Boxes(fields=(...)), or pass fields=() if none "
+                    "does."
                 )
 
 

@@ -66,7 +66,7 @@ def value_steps(track: Track, dtype: torch.dtype) -> tuple[list[Any], bool]:
     Arithmetic that the rows do not share is augmentation, and is not there to be undone.
     """
     peak = stored = peak_of(track.sources[0].dtype)
-    steps = [((float(peak or 1),), (0.0,))]
+    steps: list[tuple[Any, ...]] = [((float(peak or 1),), (0.0,))]
     for rows, op in track.ops:
         if type(op) is Cast and rows[0] == 0:
             steps += [(((op.peak or 1) / (peak or 1),), (0.0,))] * op.scale

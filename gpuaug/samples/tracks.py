@@ -66,7 +66,7 @@ class Track:
 
 
 class Plan:
-    """What a transform extends: some `rows` of a table. Its methods take and give one value a row."""
+    """What a transform extends: some `rows` of a table. Its methods work on one value a row."""
 
     __slots__ = ("draws", "rows", "tracks", "views")
 
@@ -137,8 +137,8 @@ class Plan:
         first = next((track for track in self.tracks if track.sizes.all()), None)
         if first is None:
             raise Misuse(
-                f"{self.tracks[0].leaf!r} has no image beside it to give it a canvas. Return it, or "
-                "pass it to the transform, together with its gpuaug.Image."
+                f"{self.tracks[0].leaf!r} has no image beside it to give it a canvas. Return it, "
+                "or pass it to the transform, together with its gpuaug.Image."
             )
         for track in self.tracks:
             if track is not first and (differs := (track.sizes != first.sizes).any(1)).any():

@@ -168,7 +168,7 @@ def _resize(plan: Plan, shapes: ndarray, anti_aliasing: bool | None, options: Op
     elif options.mode == "reflect" and anti_aliasing is not False:
         warps.resize(plan, sizes, ("bilinear", "gaussian"))
     elif common((sizes != before).any(1).tolist()):
-        shrinks = common((sizes < before).any(1).tolist())
+        shrinks = common(np.asarray((sizes < before).any(1)).tolist())
         if options.mode == "reflect" and not shrinks:
             warps.resize(plan, sizes, ("bilinear", "gaussian"))
         else:

@@ -24,7 +24,7 @@ class Transform:
     """Whether it mixes the samples of a finished batch, and so belongs in `batch_transform`."""
 
     _is_costly = False
-    """Whether it works on pixels while it is planned, so that threads should share a batch's rows."""
+    """Whether it works on pixels while it is planned, so that threads should share a batch."""
 
     def _extend(self, plan: Plan) -> None:
         """Draw and record for all of the plan's rows at once."""

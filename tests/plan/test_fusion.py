@@ -10,7 +10,8 @@ from torchvision.transforms.v2 import functional as tvf
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.samples.jobs import make_job
+from gpuaug.plan.passes import COPY, TRIANGLE
+from gpuaug.samples.jobs import Results
 from tests.loading import blocks, levels, load, noise, waves
 
 SIDES = st.tuples(st.integers(48, 130), st.integers(48, 130))
@@ -61,7 +62,7 @@ def test_fusion_changes_only_rounding_and_blur(steps, seed):
 
 def passes(transform, size=(300, 400)):
     track = transform(gpuaug.Image(np.zeros((*size, 3), np.uint8)))._track()
-    return make_job(track, torch.float32, "unit").program.steps
+    return track.leaf._job(track, torch.float32, Results(1)).programs.passes[0]
 
 
 @pytest.mark.parametrize(
@@ -80,8 +81,9 @@ def test_usual_recipes_are_one_pass(steps):
 
 
 def test_crop_scale_and_flip_are_one_resize_with_no_warp():
-    (step,) = passes(T.Compose([T.Resize(256), T.RandomCrop(224), T.RandomHorizontalFlip(1)]))
-    assert (step.filter, step.matrix, step.borders) == ("bilinear", None, ())
+    step = passes(T.Compose([T.Resize(256), T.RandomCrop(224), T.RandomHorizontalFlip(1)]))
+    assert len(step) == 1
+    assert (step.filter[0], step.sampling[0], step.border_count[0]) == (TRIANGLE, COPY, 0)
 
 
 @pytest.mark.parametrize(

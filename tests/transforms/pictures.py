@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import gpuaug
-from gpuaug.plan.draws import Draws
-from gpuaug.samples.tracks import Plan
+from gpuaug.plan.fuse import fuse_images
+from gpuaug.samples.tracks import Plan, Resolver
 
 CPU = {"backend": "cpu", "device": "cpu"}
 
@@ -26,11 +26,19 @@ def load(samples, transform=None, backend=CPU, **arguments):
     return batch.cpu() if isinstance(batch, torch.Tensor) else batch
 
 
-def drawn_ops(transform, seed, size=(40, 52)):
-    """The operations that `transform` records for one sample."""
-    plan = Plan([gpuaug.Image(np.zeros((*size, 3), np.uint8))._track()])
-    transform._extend(plan, Draws(b"%d" % seed))
-    return plan.ops
+def drawn_ops(transform, count, size=(40, 52)):
+    """The operations that `transform` records for a table of `count` samples, with their rows."""
+    leaf = gpuaug.Image(np.zeros((*size, 3), np.uint8))
+    track = Resolver([{}] * count).track([leaf] * count)
+    plan = Plan([track], [b"%d" % row for row in range(count)])
+    transform._extend(plan)
+    return plan.tracks[0].ops
+
+
+def pass_counts(ops, count, peak=255):
+    """How many passes each row of `drawn_ops` takes. Floats have a `peak` of 0."""
+    sizes = np.tile((40, 52), (count, 1))
+    return fuse_images(ops, sizes, np.full(count, 3), np.full(count, peak)).counts
 
 
 def assert_same_distribution(ours, theirs):

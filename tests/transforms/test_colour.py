@@ -9,9 +9,14 @@ from torchvision.transforms.v2 import functional as tvf
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.plan import pixel_ops
-from gpuaug.plan.fuse import fuse_image
-from tests.transforms.pictures import assert_same_distribution, drawn_ops, load, picture
+from gpuaug.plan.steps.channels import ADJUSTMENTS, CONTRAST, HUE, Jitter, Shuffle
+from tests.transforms.pictures import (
+    assert_same_distribution,
+    drawn_ops,
+    load,
+    pass_counts,
+    picture,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
 
@@ -42,12 +47,15 @@ FIXED = [
 ]
 
 
-class Record(T.Transform):
-    def __init__(self, ops):
-        self.ops = ops
+class FixedJitter(T.Transform):
+    """Each sample in turn takes the next of `orders`, so that they share one table."""
 
-    def _extend(self, plan, draws):
-        plan.ops += self.ops
+    def __init__(self, orders):
+        self.kinds = np.array([[ADJUSTMENTS.index(name) for name, _ in o] for o in orders])
+        self.factors = np.array([[factor for _, factor in order] for order in orders])
+
+    def _extend(self, plan):
+        plan.add(Jitter(self.kinds, self.factors))
 
 
 @pytest.mark.parametrize(("name", "arguments", "levels"), FIXED, ids=lambda value: str(value))
@@ -65,13 +73,13 @@ def test_each_step_matches_torchvision(backend, name, arguments, levels):
 def test_every_order_of_jitter_matches_torchvision_in_one_batch(backend):
     factors = {"brightness": 1.3, "contrast": 1.4, "saturation": 0.5, "hue": 0.1}
     orders = list(itertools.permutations(factors.items()))
-    samples, expected = [], []
+    expected = []
     for order in orders:
-        samples.append(Record([pixel_ops.Jitter(order)])(gpuaug.Image(picture())))
         expected.append(picture() / 255)
         for name, factor in order:
             expected[-1] = getattr(tvf, f"adjust_{name}")(expected[-1], factor)
-    assert_close(load(samples, None, backend), torch.stack(expected), atol=1e-5, rtol=0)
+    found = load([picture()] * len(orders), FixedJitter(orders), backend)
+    assert_close(found, torch.stack(expected), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("threshold", [0, 100, 127.5, 255])
@@ -149,13 +157,13 @@ def test_permutations_move_whole_channels_and_all_occur(backend, in_range):
 
 
 def test_steps_that_no_clamp_can_touch_cost_no_pass():
-    def passes(*steps, dtype=np.uint8):
-        ops = drawn_ops(T.Compose(steps), 0)
-        return len(fuse_image(ops, (40, 52), 3, np.dtype(dtype)).steps)
+    def passes(*steps, peak=255):
+        return pass_counts(drawn_ops(T.Compose(steps), 1), 1, peak)[0]
 
     dimmer = T.ColorJitter(brightness=(0.5, 0.9), saturation=(0.1, 0.9))
     assert passes(dimmer, T.RandomInvert(1), T.RandomChannelPermutation(), T.Grayscale()) == 1
-    assert passes(T.ColorJitter(brightness=(1.1, 1.2))) == passes(dimmer, dtype=np.float32) == 3
+    # One pass before the step, and one after it.
+    assert passes(T.ColorJitter(brightness=(1.1, 1.2))) == passes(dimmer, peak=0) == 2
 
 
 def test_colour_after_a_rotation_reaches_the_fill(backend):
@@ -170,46 +178,49 @@ def their_draws(transform, count=1500):
 
 def test_color_jitter_draws_as_torchvision_does():
     arguments = 1.4, (0.7, 1.1), 0.3, 0.1
-    ours = [drawn_ops(T.ColorJitter(*arguments), seed)[0].steps for seed in range(1500)]
+    ((_, ours),) = drawn_ops(T.ColorJitter(*arguments), 1500)
     theirs = their_draws(v2.ColorJitter(*arguments))
     for number, name in enumerate(["brightness", "contrast", "saturation", "hue"]):
-        assert_same_distribution(
-            [dict(s)[name] for s in ours], [p[f"{name}_factor"] for p in theirs]
-        )
-        places = [list(dict(steps)).index(name) for steps in ours]
+        at = _, places = (ours.kinds == number).nonzero()
+        assert len(places) == 1500
+        assert_same_distribution(ours.factors[at], [p[f"{name}_factor"] for p in theirs])
         assert_same_distribution(places, [p["fn_idx"].tolist().index(number) for p in theirs])
 
 
 def test_photometric_distortion_draws_as_torchvision_does():
-    drawn = [drawn_ops(T.RandomPhotometricDistort(p=0.7), seed) for seed in range(1500)]
-    ours = [dict(getattr(ops[0], "steps", ())) if ops else {} for ops in drawn]
+    (rows, jitter), (shuffled_rows, shuffle) = drawn_ops(T.RandomPhotometricDistort(p=0.7), 1500)
     theirs = their_draws(v2.RandomPhotometricDistort(p=0.7))
-    for name in ("brightness", "contrast", "saturation", "hue"):
-        expected = [p[f"{name}_factor"] or -1 for p in theirs]
-        assert_same_distribution([factors.get(name, -1) for factors in ours], expected)
-    last = [list(factors)[-1] == "hue" for factors in ours if {"hue", "contrast"} <= set(factors)]
+    for number, name in enumerate(["brightness", "contrast", "saturation", "hue"]):
+        ours, takes = np.full(1500, -1.0), jitter.kinds == number
+        ours[rows[takes.any(1)]] = jitter.factors[takes]
+        assert_same_distribution(ours, [p[f"{name}_factor"] or -1 for p in theirs])
+    both = [kinds for kinds in jitter.kinds.tolist() if {HUE, CONTRAST} <= set(kinds)]
+    last = [kinds[-1] == HUE for kinds in both]
     assert_same_distribution(last, [p["contrast_before"] for p in theirs])
-    shuffled = [any(isinstance(op, pixel_ops.Shuffle) for op in ops) for ops in drawn]
+    assert isinstance(shuffle, Shuffle)
+    shuffled = np.isin(np.arange(1500), shuffled_rows)
     assert_same_distribution(shuffled, [p["channel_permutation"] is not None for p in theirs])
 
 
 def test_erasing_blur_and_jpeg_draw_as_torchvision_does():
-    windows = np.array([drawn_ops(T.RandomErasing(1), seed)[0].window for seed in range(1500)])
+    ((_, erase),) = drawn_ops(T.RandomErasing(1), 1500)
+    windows = erase.windows
     windows[:, 2:] -= windows[:, :2]
     theirs = their_draws(v2.RandomErasing(1))
     for ours, key in zip(windows.T, "jiwh", strict=True):
         assert_same_distribution(ours, [p[key] for p in theirs])
-    sigmas = [drawn_ops(T.GaussianBlur(3), seed)[0].sigma for seed in range(1500)]
-    assert_same_distribution(sigmas, [p["sigma"][0] for p in their_draws(v2.GaussianBlur(3))])
-    qualities = [drawn_ops(T.JPEG((5, 8)), seed)[0].quality for seed in range(1500)]
-    assert_same_distribution(qualities, [p["quality"] for p in their_draws(v2.JPEG((5, 8)))])
+    ((_, blur),) = drawn_ops(T.GaussianBlur(3), 1500)
+    assert_same_distribution(blur.sigmas, [p["sigma"][0] for p in their_draws(v2.GaussianBlur(3))])
+    ((_, jpeg),) = drawn_ops(T.JPEG((5, 8)), 1500)
+    assert_same_distribution(jpeg.qualities, [p["quality"] for p in their_draws(v2.JPEG((5, 8)))])
 
 
 @pytest.mark.parametrize(
     ("make", "p"), [(T.RandomGrayscale, 0.1), (T.RandomEqualize, 0.5), (T.RandomErasing, 0.5)]
 )
 def test_default_probabilities(make, p):
-    assert abs(np.mean([len(drawn_ops(make(), seed)) for seed in range(1500)]) - p) < 0.045
+    ((rows, _),) = drawn_ops(make(), 1500)
+    assert abs(len(rows) / 1500 - p) < 0.045
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,9 @@ from torchvision.transforms.v2 import functional as tvf
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.plan.draws import Draws
-from gpuaug.plan.geometry import apply, invert
-from gpuaug.samples.tracks import Plan, Resolver
+from gpuaug.plan.geometry import applied
 from tests.loading import blocks, levels, load, noise, waves
+from tests.transforms.pictures import drawn_ops
 
 BILINEAR, BICUBIC = tvf.InterpolationMode.BILINEAR, tvf.InterpolationMode.BICUBIC
 EXACT = tvf.InterpolationMode.NEAREST_EXACT
@@ -139,15 +138,6 @@ def test_bicubic_rotation_matches_grid_sample(backend):
     assert_close(found, expected[0].clamp(0, 255), atol=1, rtol=0)
 
 
-def drawn_ops(transform, size, count):
-    """The operations of `count` draws for an image of `size`."""
-    leaf = gpuaug.Image(np.zeros((*size, 1), np.uint8))
-    for draw in range(count):
-        plan = Plan([Resolver({}).track(leaf)])
-        transform._extend(plan, Draws(b"%d" % draw))
-        yield plan.ops
-
-
 def test_perspective_matches_torchvision(backend):
     corners = [[0, 0], [61, 0], [61, 46], [0, 46]]
     sample = gpuaug.Image(PIXELS), gpuaug.Keypoints(corners), gpuaug.Mask(LABELS, fill=255)
@@ -162,7 +152,8 @@ def test_perspective_matches_torchvision(backend):
 
 def test_elastic_matches_torchvision(backend):
     leaves = T.ElasticTransform(60, 4)(gpuaug.Image(PIXELS), gpuaug.Mask(LABELS, fill=255))
-    offsets = leaves[0]._track().ops[0].offsets
+    ((_, op),) = leaves[0]._track().ops
+    (offsets,) = op.offsets
     displacement = torch.from_numpy(offsets * 2 / np.float32([62, 47]))[None]
     images, masks = load([leaves], None, backend)
     assert_close(images[0] * 255, tvf.elastic(PIXELS.float(), displacement), atol=1, rtol=0)
@@ -237,14 +228,13 @@ def test_draws_follow_torchvision(name, arguments):
     for _ in range(1000):
         moved = oracle(tv_tensors.BoundingBoxes(box, format="xyxy", canvas_size=(47, 62)))
         theirs.append([*moved[0].tolist(), *moved.canvas_size])
-    ours = []
-    for ops in drawn_ops(getattr(T, name)(*arguments), (47, 62), 1000):
-        corners, size = [(x, y) for x in box[::2] for y in box[1::2]], (47, 62)
-        for op in ops:
-            corners, size = [apply(invert(op.backward), *point) for point in corners], op.size
-        ends = np.clip([np.min(corners, 0), np.max(corners, 0)], 0, size[::-1])
-        ours.append([*ends.ravel(), *size])
-    assert_same_distribution(ours, theirs)
+    corners = np.tile([[(x, y)] for x in box[::2] for y in box[1::2]], (1, 1000, 1))
+    sizes = np.tile((47, 62), (1000, 1))
+    for rows, op in drawn_ops(getattr(T, name)(*arguments), 1000, (47, 62)):
+        corners[:, rows] = [applied(np.linalg.inv(op.backward), each[rows]) for each in corners]
+        sizes[rows] = op.sizes
+    ends = np.clip([corners.min(0), corners.max(0)], 0, sizes[:, ::-1])
+    assert_same_distribution(np.hstack([*ends, sizes]), theirs)
 
 
 def test_iou_crop_draws_follow_torchvision():
@@ -266,7 +256,8 @@ def test_elastic_fields_follow_torchvision():
     oracle = v2.ElasticTransform([40, 90], [3, 5])
     fields = [oracle.make_params([PIXELS])["displacement"][0].numpy() for _ in range(60)]
     theirs = np.stack(fields) * [62 / 2, 47 / 2]
-    ours = [ops[0].offsets for ops in drawn_ops(T.ElasticTransform([40, 90], [3, 5]), (47, 62), 60)]
+    ((_, op),) = drawn_ops(T.ElasticTransform([40, 90], [3, 5]), 60, (47, 62))
+    ours = list(op.offsets)
     # Strength, then smoothness along each axis; 60 fields fix each to a few percent.
     for measure in (lambda f: f, lambda f: np.diff(f, axis=1), lambda f: np.diff(f, axis=2)):
         spread = [measure(np.array(f)).std((0, 1, 2)) for f in (ours, theirs)]

@@ -7,9 +7,15 @@ from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.plan.fuse import fuse_image
 from gpuaug.plan.ops import Warp
-from tests.transforms.pictures import assert_same_distribution, drawn_ops, load, picture
+from gpuaug.transforms.policies import STEPS
+from tests.transforms.pictures import (
+    assert_same_distribution,
+    drawn_ops,
+    load,
+    pass_counts,
+    picture,
+)
 
 BILINEAR = v2.InterpolationMode.BILINEAR
 POLICIES = ["RandAugment", "TrivialAugmentWide", "AutoAugment"]
@@ -21,11 +27,13 @@ class OneStep(T.Transform):
     def __init__(self, policy, name, strength, negative):
         self.policy, self.name, self.strength, self.negative = policy, name, strength, negative
 
-    def random(self):
-        return 0.0 if self.negative else 0.9
+    def random(self, rows):
+        return np.full(len(rows), 0.0 if self.negative else 0.9)
 
-    def _extend(self, plan, draws):
-        self.policy._step(plan, self, self.name, self.strength)
+    def _extend(self, plan):
+        plan.draws = self
+        steps = np.full(len(plan), STEPS.index(self.name))
+        self.policy._step(plan, steps, np.full(len(plan), self.strength))
 
 
 @pytest.mark.parametrize("kind", POLICIES)
@@ -107,10 +115,11 @@ def test_geometry_moves_masks_and_boxes_with_the_image(backend):
 
 def test_geometry_fuses_with_the_crop_before_it():
     steps = T.Compose([T.RandomResizedCrop(32), T.RandAugment()])
-    plans = [drawn_ops(steps, seed) for seed in range(100)]
-    geometric = [ops for ops in plans if len(ops) == 4 and all(type(op) is Warp for op in ops)]
-    assert geometric
-    assert all(len(fuse_image(ops, (40, 52), 3, np.dtype("u1")).steps) == 1 for ops in geometric)
+    ops = drawn_ops(steps, 100)
+    warps = np.bincount(np.concatenate([rows for rows, op in ops if type(op) is Warp]))
+    geometric = warps == 4  # The crop, its resize, and both of the policy's steps.
+    assert geometric.any()
+    assert (pass_counts(ops, 100)[geometric] == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -98,8 +98,9 @@ class Solarize(PixelOp):
         thresholds = self.thresholds * white if self.relative else self.thresholds
         if thresholds.max() > white:
             raise Misuse(
-                f"RandomSolarize's threshold {thresholds.max()} is above {white}, which is white at "
-                "that step. Give it in the image's units: up to 255 for uint8, and up to 1 for floats."
+                f"RandomSolarize's threshold {thresholds.max()} is above {white}, which is white "
+                "at that step. Give it in the image's units: up to 255 for uint8, and up to 1 for "
+                "floats."
             )
         # The slack keeps a share that stands for a whole level from rounding up to the next.
         return Solarize((np.ceil(thresholds - 1e-6) - 0.5) / peak if peak else thresholds, True)

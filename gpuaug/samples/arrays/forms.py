@@ -95,7 +95,7 @@ class Index(NamedTuple):
 
     def _replay(self, plan: Plan, steps: Sequence[Index]) -> None:
         form, sizes = current_form(plan), plan.sizes.tolist()
-        taken = [step._taken(form, *size, plan) for step, size in zip(steps, sizes, strict=True)]
+        taken = [step._taken(form, h, w, plan) for step, (h, w) in zip(steps, sizes, strict=True)]
         axes, channels, is_whole = common([each[:3] for each in taken])
         starts, strides, counts = np.array([each[3] for each in taken]).transpose(2, 0, 1)
         backward = geometry.scaling(len(plan), strides, starts + 0.5 - strides / 2)

@@ -172,7 +172,7 @@ class RandomPosterize(_Sometimes):
     def __init__(self, bits: int, p: float = 0.5) -> None:
         if not isinstance(bits, Integral) or not 0 <= bits <= 8:
             raise ValueError(f"bits must be a whole number from 0 to 8, not {bits!r}.")
-        self.bits = int(bits)
+        self.bits: int = int(bits)
         super().__init__(p)
 
     def _op(self, count: int) -> PixelOp:

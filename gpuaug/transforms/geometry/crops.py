@@ -140,7 +140,8 @@ class RandomIoUCrop(Transform):
                         continue
                     windows[row] = fitting[0]
                 is_open[row] = False
-        rects = windows[(crops := windows.any(1))].reshape(-1, 2, 2)
+        crops = np.flatnonzero(windows.any(1))
+        rects = windows[crops].reshape(-1, 2, 2)
         cut = crop(rects[:, 0], (rects[:, 1] - rects[:, 0])[:, ::-1])
         plan.where(crops).add(DropOffCentreBoxes(rects), cut)
 
