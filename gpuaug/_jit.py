@@ -54,9 +54,9 @@ class _Compiled:
         return self.dispatcher(*arguments)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use to run outside the GIL, and keep the result on disk."""
-    return _Compiled(function)
+    return _Compiled(function, **options)
 
 
 def helper(function: Callable[..., Any], **options: Any) -> Any:

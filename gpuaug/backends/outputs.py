@@ -28,18 +28,20 @@ class Outputs:
 
     def place(self, job: Job) -> Job:
         """Give each row its holder in the job's results. Returns those that have any pixels."""
-        shapes, holders = job.programs.shapes.tolist(), job.results.column(job.column)
-        if job.column not in self._columns and job.stacks and shapes.count(shapes[0]) == len(job):
+        shapes, holders = job.programs.shapes, job.results.column(job.column)
+        if job.column not in self._columns and job.stacks and (shapes == shapes[0]).all():
             with self._lock:
                 if job.column not in self._columns:
                     self._columns[job.column] = self._new(job.results.size, shapes[0], job)
         batch = self._columns.get(job.column)
-        usual = batch is not None and batch.dtype == job.dtype and list(batch.shape[1:])
-        for row, shape in zip(job.rows.tolist(), shapes, strict=True):
-            holders[row] = batch if shape == usual else self._new(1, shape, job)
+        usual = batch.shape[1:] if batch is not None and batch.dtype == job.dtype else -1
+        fits = (shapes == usual).all(1).tolist()
+        for position, row in enumerate(job.rows.tolist()):
+            holders[row] = batch if fits[position] else self._new(1, shapes[position], job)
         return job if job.stacks else job.take(job.programs.first.inputs > 0)
 
-    def _new(self, rows: int, shape: list[int], job: Job) -> Tensor:
+    def _new(self, rows: int, sides: np.ndarray, job: Job) -> Tensor:
+        shape = sides.tolist()
         if self._memory_format == torch.channels_last and not job.programs.labels:
             batch = self._empty((rows, *shape[1:], shape[0]), job.dtype).permute(0, 3, 1, 2)
         else:
@@ -54,7 +56,7 @@ def holders_of(job: Job, rows: np.ndarray) -> list[Tensor]:
 
 def aim(passes: Passes, holders: list[Tensor], rows: np.ndarray) -> None:
     """Point each pass at its row's place in its holder."""
-    for at in groups(map(id, holders)).values():
+    for at in map(np.array, groups(map(id, holders)).values()):
         holder = holders[at[0]]
         sample, *strides = (stride * holder.itemsize for stride in holder.stride())
         passes.write_to(at, holder.data_ptr() + rows[at] % len(holder) * sample, strides)

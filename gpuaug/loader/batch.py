@@ -75,7 +75,8 @@ class Batch:
     def request_files(self, store: Store) -> int:
         """Announce the samples' files to slow storage, and return how many were announced."""
         self.is_requested = True
-        if not store.reads_ahead:
+        tables = self.fetched.tables if self.fetched else ()
+        if not store.reads_ahead or not any(table.has_files for table in tables):
             return 0
         self.requests = [requests_for(s[0], s[1], store) if s else None for s in self.samples]
         return sum(map(len, filter(None, self.requests)))

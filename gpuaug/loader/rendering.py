@@ -76,6 +76,7 @@ class RenderPool:
         self._backend, self._store, self._collates_to = backend, store, collates_to
         self._transform, self._dtype, self._after = transform, dtype, after
         self.hold = Hold()
+        self._planning_lock = threading.Lock()
         # No PriorityQueue: the garbage collector may close a pass while its lock is held.
         self._tasks: list[tuple[int, int, int, Batch, Sequence[int], Task]] = []
         self._tokens: SimpleQueue[bool] = SimpleQueue()
@@ -98,13 +99,16 @@ class RenderPool:
         tasks: list[tuple[Sequence[int], Task]] = []
         for table in batch.fetched.tables:
             rows = span = len(table.rows)
-            if table.is_costly or (self._transform and self._transform._is_costly):
+            if self._is_costly(table):
                 span = min(_COSTLY_ROWS, math.ceil(rows / len(self.threads)))
             for start in range(0, rows, span):
                 positions = list(range(start, min(rows, start + span)))
                 tasks.append((table.rows[start : start + span], self._planning(table, positions)))
         batch.is_done = not tasks
         self._submit(batch, tasks)
+
+    def _is_costly(self, table: Table) -> bool:
+        return table.is_costly or bool(self._transform and self._transform._is_costly)
 
     def _submit(self, batch: Batch, tasks: list[tuple[Sequence[int], Task]]) -> None:
         batch.count_tasks(len(tasks))
@@ -156,13 +160,15 @@ class RenderPool:
 
         def jobs(part: list[int]) -> list[Job]:
             own_keys = picked(keys, picked(table.rows, part))
-            planner = Planner(table, part, own_keys, [files.get(at, {}) for at in part])
+            planner = Planner(table, part, own_keys, [files[at] for at in part if files])
             return planner.jobs(extend, self._dtype)
 
         def fail(position: int, error: Exception) -> None:
             table.results.failures[table.rows[position]] = error
 
-        runs = [run for planned in in_tables(opened, jobs, fail) for run in self._runs(planned)]
+        # NumPy drops the GIL so often that two threads plan more slowly than one does.
+        with contextlib.nullcontext() if self._is_costly(table) else self._planning_lock:
+            runs = [run for planned in in_tables(opened, jobs, fail) for run in self._runs(planned)]
         self._submit(batch, [(run[0].rows.tolist(), partial(_render, run)) for run in runs])
 
     def _open(

@@ -225,12 +225,9 @@ class _ImageFusion(_Fusion):
 
     def alike(self, rows: Rows) -> Iterator[tuple[Any, int, int | None]]:
         """The positions in `rows` of the images of each number of channels and each peak."""
-        kinds = list(
-            zip(self.colours.outputs[rows].tolist(), self.peak[rows].tolist(), strict=True)
-        )
-        is_one = kinds.count(kinds[0]) == len(kinds)
-        for (channels, peak), at in ({kinds[0]: slice(None)} if is_one else groups(kinds)).items():
-            yield at, channels, peak or None
+        kinds = zip(self.colours.outputs[rows].tolist(), self.peak[rows].tolist(), strict=True)
+        for (channels, peak), at in groups(kinds).items():
+            yield slice(None) if len(at) == len(rows) else at, channels, peak or None
 
     def padded(self, values: Any, channels: int, what: str) -> ndarray:
         array = per_channel(values, channels, what)

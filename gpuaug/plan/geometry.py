@@ -111,7 +111,7 @@ def is_axis_aligned(matrices: ndarray) -> ndarray:
 
 
 def moves_whole_pixels(matrices: ndarray) -> ndarray:
-    is_whole = ~(matrices[:, :2] % 1.0).any((1, 2))
+    is_whole = (matrices == np.rint(matrices)).all((1, 2))
     if not is_whole.any():
         return is_whole
     has_unit_steps = (abs(matrices[:, :2, :2]).sum(2) == 1).all(1)

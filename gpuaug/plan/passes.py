@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from gpuaug.plan.geometry import is_tilted
 from gpuaug.plan.ops import PixelOp
 
 NEAREST_BIAS = 2.0**-12
@@ -138,7 +139,7 @@ class Passes:
 
     def is_affine(self) -> ndarray:
         """Which have no perspective, in their own matrix or in a border's."""
-        return ~(self.matrix[:, 2, :2].any(1) | self.borders[0][:, :, 2, :2].any((1, 2)))
+        return ~np.logical_or(is_tilted(self.matrix), is_tilted(self.borders[0]).any(1))
 
     def write_to(self, at: Any, addresses: Any, strides: Sequence[int]) -> None:
         """Point the passes `at` at (C, H, W) outputs with these strides, in bytes."""

@@ -33,7 +33,9 @@ def common(kinds: Sequence[T]) -> T:
 
 def groups(kinds: Iterable[T]) -> dict[T, list[int]]:
     """The positions of each kind."""
-    found: dict[T, list[int]] = {}
+    kinds, found = list(kinds), dict[T, list[int]]()
+    if kinds and kinds.count(kinds[0]) == len(kinds):
+        return {kinds[0]: list(range(len(kinds)))}
     for position, kind in enumerate(kinds):
         found.setdefault(kind, []).append(position)
     return found

@@ -92,30 +92,28 @@ class Job:
     def wanted(self) -> list[tuple[Window, int]]:
         """The part of each source that is read, and by how much a decoder may shrink it."""
         first = self.programs.first
-        windows: Any = map(tuple, first.window.reshape(-1, 4).astype(int).tolist())
+        windows: Any = zip(*first.window.reshape(-1, 4).T.astype(int).tolist(), strict=True)
         return list(zip(windows, coarsest_reductions(first).tolist(), strict=True))
 
     def load(self) -> Job:
         """Decode on the host what the first passes need. Rows that fail are noted and left out."""
-        patches, kept, times = [], [], [perf_counter()]
-        for position, (source, wanted) in enumerate(zip(self.sources, self.wanted(), strict=True)):
+        pixels, placings, kept = [], list[float](), []
+        times, labels = [perf_counter()], self.programs.labels
+        for position, (source, part) in enumerate(zip(self.sources, self.wanted(), strict=True)):
             try:
-                patch = source.patch(*wanted)
-                if self.programs.labels:
+                patch = source.patch(*part)
+                if labels:
                     _check_labels(patch, self.dtype, source.name)
-                patches.append(patch)
+                pixels.append(patch.pixels)
+                placings += patch[1:5]
                 kept.append(position)
             except Exception as error:
                 self.results.failures.setdefault(int(self.rows[position]), error)
             times.append(perf_counter())
         self.results.decode_seconds[self.rows] += np.diff(times)
         loaded = self.take(np.array(kept, int))
-        if patches:
-            pixels, *placings, _ = zip(*patches, strict=True)
-            loaded.sources = list(pixels)
-            fit_to_patches(
-                loaded.programs.first, np.array(placings).T, pixels, self.programs.labels
-            )
+        loaded.sources = pixels
+        fit_to_patches(loaded.programs.first, np.reshape(placings, (-1, 4)), pixels, labels)
         return loaded
 
     def render_now(self) -> list[torch.Tensor]:

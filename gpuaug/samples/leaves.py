@@ -67,7 +67,7 @@ class Leaf:
 
     def _track(self) -> Track:
         """This leaf as a table of one row."""
-        return Resolver([{}]).track([self._copy()])
+        return Resolver().track([self._copy()])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Compute this leaf now, on the CPU, in its own type and units."""

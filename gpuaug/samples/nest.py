@@ -31,7 +31,8 @@ def transposed(containers: Sequence[Any]) -> tuple[Sequence[Any], Iterable[Seque
     """The keys that `containers` must share, and all their entries under each."""
     first = containers[0]
     if isinstance(first, tuple | list):
-        return range(common(list(map(len, containers)))), zip(*containers, strict=True)
+        places = range(common(list(map(len, containers))))
+        return places, [[container[place] for container in containers] for place in places]
     keys, values = zip(*map(entries, containers), strict=True)
     return common(list(map(tuple, keys))), zip(*values, strict=True)
 

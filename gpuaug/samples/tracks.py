@@ -160,8 +160,8 @@ def _unequal_sizes(track: Track, first: Track) -> BadSample:
 class Resolver:
     """Opens a table's leaves, and replays what was recorded on them."""
 
-    def __init__(self, files: Sequence[OpenFiles]) -> None:
-        self._files = files
+    def __init__(self, files: Sequence[OpenFiles] = ()) -> None:
+        self._files, self._late = files, dict[Hashable, Opened]()
         self._replayed: dict[tuple[Recording, ...], list[Plan]] = {}
         # False for images that are kept in their stored frame, which their masks then share.
         self.upright = True
@@ -177,11 +177,12 @@ class Resolver:
             sizes = np.array([leaf._canvas or (0, 0) for leaf in leaves])
             return Track(leaves, [], sizes, [], sizes)
         sources = [
-            source if isinstance(source := leaf._source, InMemory) else self._open(leaf, files)
-            for leaf, files in zip(leaves, self._files, strict=True)
+            source if isinstance(source := leaf._source, InMemory) else self._open(leaf, row)
+            for row, leaf in enumerate(leaves)
         ]
-        _, heights, widths, _, _, codes, *_ = zip(*[s.header for s in sources], strict=True)
-        stored = np.array((heights, widths)).T
+        headers = [source.header for source in sources]
+        stored = np.array(([h.height for h in headers], [h.width for h in headers])).T
+        codes = [header.orientation for header in headers]
         track = Track(leaves, sources, stored, [], stored.copy())
         if max(codes) > 1 and leaves[0]._turns_upright(self.upright):
             (rows,) = (np.array(codes) > 1).nonzero()
@@ -189,8 +190,8 @@ class Resolver:
             track.sizes[rows] = turn.sizes
         return track
 
-    def _open(self, leaf: Any, files: OpenFiles) -> Opened:
-        key = leaf._file_key()
+    def _open(self, leaf: Any, row: int) -> Opened:
+        key, files = leaf._file_key(), self._files[row] if self._files else self._late
         if key not in files:
             files[key] = open_for_header(leaf._source, leaf._reading)
         return files[key]

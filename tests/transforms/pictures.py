@@ -29,7 +29,7 @@ def load(samples, transform=None, backend=CPU, **arguments):
 def drawn_ops(transform, count, size=(40, 52)):
     """The operations that `transform` records for a table of `count` samples, with their rows."""
     leaf = gpuaug.Image(np.zeros((*size, 3), np.uint8))
-    track = Resolver([{}] * count).track([leaf] * count)
+    track = Resolver().track([leaf] * count)
     plan = Plan([track], [b"%d" % row for row in range(count)])
     transform._extend(plan)
     return plan.tracks[0].ops

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gpuaug._jit import helper
+import numpy as np
+
+from gpuaug._jit import helper, kernel
 from gpuaug.plan.passes import CAPACITY, FILL, FIRST_BORDER, SOURCE, STEP, WINDOW
 
 Packed = Any
@@ -21,6 +23,17 @@ class Pixels(NamedTuple):
     row_stride: int
     pixel_stride: int
     channel_stride: int
+
+
+def _describe(pixels: np.ndarray, table: np.ndarray, row: int, at: int) -> None:
+    """Write an HWC array's `Pixels` into a pass. Python takes ten times as long to find them."""
+    table[row, at] = pixels.ctypes.data
+    for axis in range(3):
+        table[row, at + 1 + axis] = pixels.shape[axis]
+        table[row, at + 4 + axis] = pixels.strides[axis]
+
+
+describe = kernel(_describe, nogil=False)
 
 
 @helper

@@ -11,6 +11,7 @@ from numpy import ndarray
 from gpuaug._errors import BadSample
 from gpuaug.backends.cpu.kernels import resample_any, resample_rgb
 from gpuaug.backends.cpu.labels import resample_labels
+from gpuaug.backends.cpu.layout import describe
 from gpuaug.backends.outputs import aim, holders_of, write
 from gpuaug.plan.passes import FILTER, SOURCE, TARGET, THEN, THEN_ROW, WINDOW
 from gpuaug.plan.rows import groups, picked, take
@@ -18,7 +19,11 @@ from gpuaug.samples.jobs import Job
 
 _UINT8, _FLOAT32, _INT64 = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.int64)
 _LIKE = {dtype: dtype.type(0) for dtype in (_UINT8, _FLOAT32, _INT64)}
-_WRITABLE = {torch.float32: _FLOAT32, torch.uint8: _UINT8, torch.int64: _INT64}
+_WRITABLE: dict[torch.dtype, np.dtype] = {
+    torch.float32: _FLOAT32,
+    torch.uint8: _UINT8,
+    torch.int64: _INT64,
+}
 
 
 def render(job: Job) -> None:
@@ -59,24 +64,18 @@ def _into_new_planes(values: ndarray, pixels: ndarray, labels: bool) -> ndarray:
     height, width, channels = map(int, values[0, TARGET + 1 : TARGET + 4].tolist())
     dtype = _INT64 if labels and pixels.dtype.kind != "f" else _FLOAT32
     planes = np.empty((channels, height, width), dtype)
-    values[0, TARGET:WINDOW] = _described(planes.transpose(1, 2, 0))
+    describe(planes.transpose(1, 2, 0), values, 0, TARGET)
     _resample(values, [pixels], dtype, labels)
     return planes
 
 
-def _described(pixels: ndarray) -> tuple[int, ...]:
-    return pixels.ctypes.data, *pixels.shape, *pixels.strides
-
-
 def _resample(values: ndarray, pictures: Sequence[ndarray], dtype: np.dtype, labels: bool) -> None:
     """Run the passes `values`, which are aimed at outputs of `dtype`, on HWC pictures."""
-    pictures = [
-        pixels
-        if pixels.dtype is _UINT8 and pixels.flags.c_contiguous
-        else _readable(pixels, row, labels)
-        for pixels, row in zip(pictures, values, strict=True)
-    ]
-    values[:, SOURCE:TARGET] = list(map(_described, pictures))
+    pictures, note = list(pictures), describe.dispatcher
+    for row, pixels in enumerate(pictures):
+        if pixels.dtype is not _UINT8 or not pixels.flags.c_contiguous:
+            pixels = pictures[row] = _readable(pixels, values[row], labels)
+        note(pixels, values, row, SOURCE)
     for (source, is_rgb), at in groups((p.dtype, p.shape[2] == 3) for p in pictures).items():
         table = values if len(at) == len(values) else values[at]
         if labels:

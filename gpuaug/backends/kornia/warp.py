@@ -79,7 +79,7 @@ def _bilinear(middles: Sequence[Tensor], matrices: ndarray, size: Size) -> Tenso
 
 
 def _from_indices(matrices: ndarray) -> ndarray:
-    """Matrices that take a pixel's index rather than its centre; if affine, their first two rows."""
+    """Matrices that take a pixel's index, not its centre; if affine, their first two rows."""
     return (matrices @ geometry.scaling(1, shift=0.5))[:, : 2 + geometry.is_tilted(matrices).any()]
 
 

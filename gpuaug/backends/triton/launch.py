@@ -105,7 +105,7 @@ def _run(variant: Variant, job: Job, at: ndarray, pictures: list[Tensor]) -> Non
     passes.values[:, SOURCE:TARGET] = [(s.data_ptr(), *s.shape, *s.stride()) for s in sources]
     limits = passes.values[:, [SOURCE + WIDTH, SOURCE + HEIGHT]]
     # The kernels trust these numbers with raw memory.
-    assert (passes.window[:, 0] >= 0).all() and (passes.window[:, 1] <= limits).all()
+    assert ((passes.window[:, 0] >= 0) & (passes.window[:, 1] <= limits)).all()
     holders, unfinished = holders_of(job, job.rows[at]), (job.programs.counts[at] > 1).nonzero()[0]
     for number in unfinished.tolist():
         shape = 1, int(passes.outputs[number]), *passes.size[number].astype(int).tolist()
