@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -26,15 +27,12 @@ def card(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         yield None
         return
-    # Tests of the self-check turn it on again.
-    monkeypatch.setenv("GPUAUG_SELF_CHECK", "0")
-    if torch.cuda.is_available() and not request.node.get_closest_marker("standin"):
-        yield None
-        return
-    with standin.installed() as ledger:
+    is_real = torch.cuda.is_available() and not request.node.get_closest_marker("standin")
+    with contextlib.nullcontext() if is_real else standin.installed() as ledger:
+        monkeypatch.setenv("GPUAUG_SELF_CHECK", "0")  # Its own tests turn it on again.
         yield ledger
         monkeypatch.undo()  # It may have patched the stand-in's own patches.
-    assert ledger.faults == []
+    assert is_real or ledger.faults == []
 
 
 @pytest.fixture(scope="session")

@@ -180,6 +180,7 @@ Ops = list[tuple[Rows, Op]]
 
 TO_UNIT_FLOAT = Cast(None, scale=True)
 
+LEFT_TO_RIGHT, TOP_TO_BOTTOM, TRANSPOSED = 2, 4, 5
 # For each EXIF orientation from 0, the linear part of the map that turns the stored image upright.
 _TURNS = np.array([
     (1, 0, 0, 1), (1, 0, 0, 1), (-1, 0, 0, 1), (-1, 0, 0, -1), (1, 0, 0, -1),

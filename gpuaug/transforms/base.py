@@ -7,10 +7,12 @@ from typing import Any
 
 from gpuaug._errors import Misuse
 from gpuaug.plan.draws import next_key
+from gpuaug.plan.ops import Op
 from gpuaug.samples.annotations import Boxes
 from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.recording import History, Recording
 from gpuaug.samples.tracks import Plan
+from gpuaug.transforms.arguments import probability
 
 
 class Transform:
@@ -76,6 +78,20 @@ class Transform:
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Sometimes(Transform):
+    """One operation, which each sample takes with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = probability("p", p)
+
+    def _op(self, chosen: Plan) -> Op:
+        raise NotImplementedError
+
+    def _extend(self, plan: Plan) -> None:
+        chosen = plan.sometimes(self.p)
+        chosen.add(self._op(chosen))
 
 
 def _frozen(value: Any) -> Hashable:

@@ -72,7 +72,7 @@ def test_a_part_lets_go_of_its_sources(open_batched, kind):
 def test_a_row_that_failed_can_be_added_again(open_batched):
     work, samples = open_batched().begin(), [sample(10 * row) for row in range(3)]
     results = seat(samples)
-    bad, _ = sample(1, encoded(flat(1), "PNG")[:45] + bytes(40) + b"IEND\xaeB`\x82")
+    bad, _ = sample(1, (png := encoded(flat(1), "PNG"))[:43] + bytes(len(png) - 59) + png[-16:])
     bad.rows, bad.results = np.array([1]), results
     add(work, [*samples[0], bad])
     problem = results.failures.pop(1)

@@ -39,7 +39,8 @@ def around(module, name, change):
 def free_the_upload(run_rounds, job, fused):
     """The kernel is left with addresses alone."""
     job.sources[:] = map(Address, job.sources)
-    run_rounds(job, fused)
+    fused.run_first(job, job.sources)
+    raise RuntimeError("nothing else can work on an address")
 
 
 class Address:

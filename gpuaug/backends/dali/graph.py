@@ -20,17 +20,6 @@ class Variant(NamedTuple):
     channels_last: bool
 
 
-VARIANTS = (
-    Variant(True, "cut", True),
-    *(
-        Variant(encoded, reach, channels_last)
-        for encoded in (True, False)
-        for reach in ("resize", "warp")
-        for channels_last in (False, True)
-    ),
-)
-
-
 def define(
     variant: Variant, capacity: int, settings: Settings, on_card: bool, device_id: int | None
 ) -> Pipeline:

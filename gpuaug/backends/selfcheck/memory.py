@@ -11,12 +11,12 @@ import platform
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from gpuaug._machine import home, ranks_on_this_machine, usable_cores
 from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, examine, passed_in
@@ -46,7 +46,9 @@ def describe(device: torch.device) -> dict[str, str]:
         card = torch.cuda.get_device_properties(device)
         facts["device"] = f"{card.name} (sm_{card.major}{card.minor})"
         facts["driver"] = _driver()
-        facts["C compiler"] = os.environ.get("CC") or _compiler()
+        facts["C compiler"] = (
+            os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "none"
+        )
     return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 
@@ -91,23 +93,10 @@ def _write(file: Path, facts: dict[str, str], verdicts: dict[str, Verdict]) -> N
 def _one_rank_at_a_time(file: Path) -> Iterator[None]:
     """Where there is no lock to be had, every rank checks for itself, which only costs time."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, NotImplementedError):
             file.parent.mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context(file.with_suffix(".lock").open("a")).fileno())
+            stack.enter_context(FileLock(file.with_suffix(".lock"), _LONGEST_WAIT_SECONDS))
         yield
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.1)
 
 
 def _driver() -> str:
@@ -120,7 +109,3 @@ def _driver() -> str:
         library.cuDriverGetVersion(ctypes.byref(version))
         return f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
     return "unknown"
-
-
-def _compiler() -> str:
-    return shutil.which("gcc") or shutil.which("clang") or "none"

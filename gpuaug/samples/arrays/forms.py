@@ -11,13 +11,12 @@ import torch
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.plan import geometry
 from gpuaug.plan.fuse import peak_of
-from gpuaug.plan.ops import ArrayForm, Cast, Colour, PixelOp, Warp, orientation
+from gpuaug.plan.ops import TRANSPOSED, ArrayForm, Cast, Colour, PixelOp, Warp, orientation
 from gpuaug.plan.rows import Unalike, common
 from gpuaug.plan.steps.function import Call, Portable
 from gpuaug.samples.tracks import Plan, Track
 
 _UNSIGNED = {1: np.bool_, 2**8 - 1: np.uint8, 2**16 - 1: np.uint16, 2**32 - 1: np.uint32}
-_TRANSPOSED = 5  # EXIF's code for it.
 
 
 def form_of(track: Track) -> ArrayForm:
@@ -159,7 +158,7 @@ class Transpose(NamedTuple):
             ) from error
         axes = "".join(form.axes[position] for position in turned.shape)
         if axes.index("W") < axes.index("H"):
-            plan.add(orientation(_TRANSPOSED, plan.sizes))
+            plan.add(orientation(TRANSPOSED, plan.sizes))
             axes = axes.translate(str.maketrans("HW", "WH"))
         plan.add(form._replace(axes=axes))
 

@@ -14,7 +14,7 @@ from gpuaug.plan.steps.filters import Sharpen
 from gpuaug.plan.steps.tones import Autocontrast, Equalize, Invert, Posterize, Solarize
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
-from gpuaug.transforms.base import Transform
+from gpuaug.transforms.base import Sometimes, Transform
 
 Interval = tuple[float, float]
 Strength = float | Sequence[float] | None
@@ -123,50 +123,38 @@ class RandomChannelPermutation(Transform):
         plan.add(Shuffle(plan.seeds()))
 
 
-class _Sometimes(Transform):
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = arguments.probability("p", p)
-
-    def _op(self, count: int) -> PixelOp:
-        raise NotImplementedError
-
-    def _extend(self, plan: Plan) -> None:
-        chosen = plan.sometimes(self.p)
-        chosen.add(self._op(len(chosen)))
-
-
-class RandomGrayscale(_Sometimes):
+class RandomGrayscale(Sometimes):
     """With probability `p`, put the luminance in every channel."""
 
     def __init__(self, p: float = 0.1) -> None:
         super().__init__(p)
 
-    def _op(self, count: int) -> PixelOp:
+    def _op(self, chosen: Plan) -> PixelOp:
         return Grey(None)
 
 
-class RandomInvert(_Sometimes):
+class RandomInvert(Sometimes):
     """With probability `p`, subtract each value from white."""
 
-    def _op(self, count: int) -> PixelOp:
+    def _op(self, chosen: Plan) -> PixelOp:
         return Invert()
 
 
-class RandomAutocontrast(_Sometimes):
+class RandomAutocontrast(Sometimes):
     """With probability `p`, stretch each channel from black to white."""
 
-    def _op(self, count: int) -> PixelOp:
+    def _op(self, chosen: Plan) -> PixelOp:
         return Autocontrast()
 
 
-class RandomEqualize(_Sometimes):
+class RandomEqualize(Sometimes):
     """With probability `p`, flatten each channel's histogram of 256 levels."""
 
-    def _op(self, count: int) -> PixelOp:
+    def _op(self, chosen: Plan) -> PixelOp:
         return Equalize()
 
 
-class RandomPosterize(_Sometimes):
+class RandomPosterize(Sometimes):
     """With probability `p`, keep only the highest `bits` of each value."""
 
     def __init__(self, bits: int, p: float = 0.5) -> None:
@@ -175,11 +163,11 @@ class RandomPosterize(_Sometimes):
         self.bits: int = int(bits)
         super().__init__(p)
 
-    def _op(self, count: int) -> PixelOp:
-        return Posterize(np.full(count, self.bits))
+    def _op(self, chosen: Plan) -> PixelOp:
+        return Posterize(np.full(len(chosen), self.bits))
 
 
-class RandomSolarize(_Sometimes):
+class RandomSolarize(Sometimes):
     """With probability `p`, invert the values from `threshold` up, in the image's own units."""
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
@@ -188,11 +176,11 @@ class RandomSolarize(_Sometimes):
         self.threshold = float(threshold)
         super().__init__(p)
 
-    def _op(self, count: int) -> PixelOp:
-        return Solarize(np.full(count, self.threshold))
+    def _op(self, chosen: Plan) -> PixelOp:
+        return Solarize(np.full(len(chosen), self.threshold))
 
 
-class RandomAdjustSharpness(_Sometimes):
+class RandomAdjustSharpness(Sometimes):
     """With probability `p`, blur (0), keep (1) or sharpen (above 1) by `sharpness_factor`."""
 
     def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
@@ -201,5 +189,5 @@ class RandomAdjustSharpness(_Sometimes):
         self.sharpness_factor = float(sharpness_factor)
         super().__init__(p)
 
-    def _op(self, count: int) -> PixelOp:
-        return Sharpen(np.full(count, self.sharpness_factor))
+    def _op(self, chosen: Plan) -> PixelOp:
+        return Sharpen(np.full(len(chosen), self.sharpness_factor))

@@ -8,37 +8,26 @@ import numpy as np
 
 from gpuaug._errors import Misuse
 from gpuaug.plan import geometry
-from gpuaug.plan.ops import Edge, Fill, orientation
+from gpuaug.plan.ops import LEFT_TO_RIGHT, TOP_TO_BOTTOM, Edge, Fill, Op, orientation
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.arguments import BILINEAR, FillArgument, InterpolationMode
-from gpuaug.transforms.base import Transform
+from gpuaug.transforms.base import Sometimes, Transform
 from gpuaug.transforms.geometry import warps
 
-# EXIF's codes for them.
-_LEFT_TO_RIGHT, _TOP_TO_BOTTOM = 2, 4
 
-
-class RandomHorizontalFlip(Transform):
+class RandomHorizontalFlip(Sometimes):
     """Mirror left to right with probability `p`."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = arguments.probability("p", p)
-
-    def _extend(self, plan: Plan) -> None:
-        chosen = plan.sometimes(self.p)
-        chosen.add(orientation(_LEFT_TO_RIGHT, chosen.sizes))
+    def _op(self, chosen: Plan) -> Op:
+        return orientation(LEFT_TO_RIGHT, chosen.sizes)
 
 
-class RandomVerticalFlip(Transform):
+class RandomVerticalFlip(Sometimes):
     """Mirror top to bottom with probability `p`."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = arguments.probability("p", p)
-
-    def _extend(self, plan: Plan) -> None:
-        chosen = plan.sometimes(self.p)
-        chosen.add(orientation(_TOP_TO_BOTTOM, chosen.sizes))
+    def _op(self, chosen: Plan) -> Op:
+        return orientation(TOP_TO_BOTTOM, chosen.sizes)
 
 
 class Geometric(Transform):

@@ -13,6 +13,13 @@ from gpuaug.backends.dali import DaliBackend, graph, pool
 from gpuaug.backends.dali.settings import read_settings
 from tests.backends.programs import random_jobs, rendered
 
+VARIANTS = [
+    graph.Variant(True, "cut", True),
+    *itertools.starmap(
+        graph.Variant, itertools.product((True, False), ("resize", "warp"), (False, True))
+    ),
+]
+
 
 def check_for_a_card(variant):
     pipeline = graph.define(variant, 4, read_settings(), on_card=True, device_id=None)
@@ -32,7 +39,7 @@ def check_for_a_card(variant):
     return {instance._op.schema.Name(): instance._op.device for instance in pipeline._ops}
 
 
-@pytest.mark.parametrize("variant", graph.VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_every_graph_keeps_its_pixels_on_the_card(variant):
     devices = check_for_a_card(variant)
     on_host = {name for name, device in devices.items() if device == "cpu"}
@@ -49,7 +56,7 @@ def test_programs_produce_exactly_the_listed_graphs(monkeypatch):
         for job in random_jobs(kind, 25):
             rendered(backend, [job])
         backend.close()
-    assert seen == set(graph.VARIANTS)
+    assert seen == set(VARIANTS)
 
 
 @pytest.mark.parametrize(

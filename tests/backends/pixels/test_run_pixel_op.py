@@ -68,7 +68,8 @@ def test_a_row_does_not_depend_on_its_batch(step):
 @both_paths
 def test_the_input_is_kept_and_neither_layout_nor_autocast_matters(step, run):
     pixels = images().contiguous(memory_format=torch.channels_last)
-    with torch.autocast("cpu", dtype=torch.bfloat16):
+    # A backend turns autocast off around the torch path, which test_agreement.py holds it to.
+    with torch.autocast("cpu", dtype=torch.bfloat16, enabled=run is run_pixel_op):
         result = run(pixels, step)
     assert_close(result, run(images(), step), atol=1e-6, rtol=0)
     assert result.shape[1] == step.channels_after(3)
