@@ -48,7 +48,7 @@ def decode(
         raise
     except Exception as error:
         raise _explained(header.format, error) from error
-    pixels = modes.interpret(raster, reading)
+    pixels = modes.convert(raster.samples, reading, raster.palette, raster.cmyk)
     return Patch(pixels, raster.left, raster.top, raster.step, raster.step)
 
 

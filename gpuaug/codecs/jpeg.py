@@ -10,8 +10,8 @@ from functools import cache, partial
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import exif, pillow
-from gpuaug.codecs.raster import UINT8, UINT16, Raster, damaged, truncated
+from gpuaug.codecs import pillow
+from gpuaug.codecs.raster import UINT8, UINT16, Raster, damaged, exif_orientation, truncated
 from gpuaug.codecs.types import Header, Window
 
 Decoder = Callable[[bytes, Header, Window, int], Raster]
@@ -65,7 +65,7 @@ def _walk_segments(data: bytes) -> tuple[int, int, int, bool]:
         if marker in _FRAMES:
             frame = frame or position
         elif marker == _EXIF and not orientation and data.startswith(b"Exif\0", position + 4):
-            orientation = exif.orientation(data, position + 10, position + 2 + length)
+            orientation = exif_orientation(data, position + 10, position + 2 + length)
         elif marker == _ADOBE and data.startswith(b"Adobe", position + 4):
             stored_as_rgb = data.startswith(b"\0", position + 15)
         position += 2 + length
@@ -117,7 +117,7 @@ def _decoder() -> Decoder:
     for api in libjpeg.candidate_apis():
         plain = partial(libjpeg.decode, api)
         if _agrees_with_pillow(plain):
-            hook = libjpeg.huffman_hook(api)
+            hook = libjpeg.hook_for(api)
             if hook is not None and _agrees_with_pillow(hooked := partial(plain, hook=hook)):
                 return partial(_decode_hooked_or_plain, hooked, plain)
             return plain

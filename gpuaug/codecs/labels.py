@@ -89,25 +89,18 @@ def _narrowed(ids: np.ndarray) -> np.ndarray:
 
 
 def _remapped(samples: np.ndarray, palette: np.ndarray | None, remap: Remap) -> np.ndarray:
-    if palette is not None and not _has_colour_keys(remap):
-        palette = None
-    if samples.dtype == UINT8 and _fits_uint8(remap):
-        if samples.shape[2] == 3:
-            ids = _ids_of_colours(samples, remap)
-        else:
-            ids = _ids_of_bytes(samples, palette, remap)
-        if ids is not None:
+    by_colour, fits_uint8 = _traits(remap)
+    if palette is not None:  # One of greys has a single column.
+        palette = np.broadcast_to(palette, (len(palette), 3)) if by_colour else None
+    is_bytes = samples.dtype == UINT8 and fits_uint8
+    if is_bytes and samples.shape[2] == 1:
+        table = _byte_table(remap, None if palette is None else palette.tobytes())
+        ids = np.empty(samples.shape, UINT8)
+        if lookups().map_bytes(flat(samples), table, ids.reshape(-1)):
             return ids
+    elif is_bytes and (found := _ids_of_colours(samples, remap)) is not None:
+        return found
     return _remapped_by_runs(samples, palette, remap)
-
-
-def _ids_of_bytes(
-    samples: np.ndarray, palette: np.ndarray | None, remap: Remap
-) -> np.ndarray | None:
-    """None if a value is missing from `remap`."""
-    table = _byte_table(remap, None if palette is None else _as_colours(palette).tobytes())
-    ids = np.empty(samples.shape, UINT8)
-    return ids if lookups().map_bytes(flat(samples), table, ids.reshape(-1)) else None
 
 
 def _ids_of_colours(samples: np.ndarray, remap: Remap) -> np.ndarray | None:
@@ -127,10 +120,15 @@ def _remapped_by_runs(samples: np.ndarray, palette: np.ndarray | None, remap: Re
     starts = np.flatnonzero(changes)
     values, value_of_run = _distinct(pixels[starts])
     mapping = dict(remap)
-    colours = None if palette is None else _as_colours(palette).tolist()
+    colours = None if palette is None else palette.tolist()
     keys = (_key(value.tolist(), colours, mapping) for value in values)
     if missing := list(islice((key for key in keys if key not in mapping), _MOST_LISTED + 1)):
-        raise _unlisted(missing)
+        listed = ", ".join(map(str, missing[:_MOST_LISTED]))
+        raise BadSample(
+            f"the mask holds {listed}{' and more' * (len(missing) > _MOST_LISTED)}, which remap "
+            "does not list. Add each to remap, with the id that the loss ignores if it belongs to "
+            "no class."
+        )
     ids = [mapping[_key(value, colours, mapping)] for value in values.tolist()]
     run_ids = _narrowed(np.array(ids, np.int64))[value_of_run]
     return run_ids.repeat(np.diff(starts, append=len(pixels))).reshape(*samples.shape[:2], 1)
@@ -156,26 +154,11 @@ def _key(value: list[Any], palette: list[list[int]] | None, mapping: dict[Any, i
     return value[0] if colour not in mapping and len(set(value)) == 1 else colour
 
 
-def _as_colours(palette: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(palette, (len(palette), 3))
-
-
-def _unlisted(keys: list[Hashable]) -> BadSample:
-    listed = ", ".join(map(str, keys[:_MOST_LISTED])) + " and more" * (len(keys) > _MOST_LISTED)
-    return BadSample(
-        f"the mask holds {listed}, which remap does not list. Add each to remap, "
-        "with the id that the loss ignores if it belongs to no class."
-    )
-
-
 @lru_cache(maxsize=64)
-def _has_colour_keys(remap: Remap) -> bool:
-    return any(isinstance(key, tuple) for key, _ in remap)
-
-
-@lru_cache(maxsize=64)
-def _fits_uint8(remap: Remap) -> bool:
-    return all(0 <= new_id <= 255 for _, new_id in remap)
+def _traits(remap: Remap) -> tuple[bool, bool]:
+    """Whether any key is a colour, and whether all the new ids fit a byte."""
+    by_colour = any(isinstance(key, tuple) for key, _ in remap)
+    return by_colour, all(0 <= new_id <= 255 for _, new_id in remap)
 
 
 @lru_cache(maxsize=64)

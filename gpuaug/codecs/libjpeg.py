@@ -11,28 +11,17 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numpy import ndarray
 
-from gpuaug._jit import helper, kernel
-from gpuaug.codecs import native
-from gpuaug.codecs.native import (
-    I8,
-    I32,
-    I64,
-    LOW_32_BITS,
-    address_of,
-    call,
-    load32,
-    load64,
-    store32,
-    store64,
-)
+from gpuaug._jit import address_for_c, helper, kernel
+from gpuaug.codecs import huffman_hook, native
+from gpuaug.codecs.native import LOW_32_BITS, address_of, call, load32, load64, store32, store64
 from gpuaug.codecs.raster import UINT8, Raster, damaged
 from gpuaug.codecs.types import Header, Window
 
-# An `api` array holds these functions, then a version and its struct size, then harmless warnings.
+# An `api` array holds these functions, our two handlers, a version and its struct size, and then
+# the harmless warnings.
 _FUNCTIONS = (
     "jpeg_std_error",
     "jpeg_CreateDecompress",
@@ -44,9 +33,10 @@ _FUNCTIONS = (
     "jpeg_skip_scanlines",
     "jpeg_read_scanlines",
     "jpeg_destroy_decompress",
+    "_longjmp",
 )
 _STD_ERROR, _CREATE, _MEM_SRC, _READ_HEADER, _HAS_SCANS, _START, _CROP, _SKIP, _READ = range(9)
-_DESTROY, _VERSION, _STRUCT_SIZE, _HARMLESS = range(9, 13)
+_DESTROY, _LONGJMP, _ON_ERROR, _ON_MESSAGE, _VERSION, _STRUCT_SIZE, _HARMLESS = range(9, 16)
 
 # The library refuses any pair but its own. The fields below lie alike in both.
 _VERSIONS_AND_SIZES = ((62, 632), (80, 656))
@@ -78,13 +68,14 @@ _DONE, _FAILED, _UNEXPECTED_SIZE = range(3)
 _NO_HOOK = np.zeros(1, np.int64)
 
 
-def candidate_apis() -> list[np.ndarray]:
+def candidate_apis() -> list[ndarray]:
     """The ways in which Pillow's libjpeg may be callable; at most one decodes."""
     from PIL import _imaging
 
     functions = native.addresses(_imaging.__file__, _FUNCTIONS)
-    if functions is None or native.addresses(_imaging.__file__, ["_setjmp", "_longjmp"]) is None:
+    if functions is None:
         return []
+    functions += address_for_c(_error_exit), address_for_c(_emit_message)
     harmless = _harmless_codes(functions[_STD_ERROR])
     return [np.array([*functions, *pair, *harmless], np.int64) for pair in _VERSIONS_AND_SIZES]
 
@@ -100,23 +91,22 @@ def _harmless_codes(std_error: int) -> list[int]:
     ]
 
 
-def huffman_hook(api: np.ndarray) -> np.ndarray | None:
+def hook_for(api: ndarray) -> ndarray | None:
     """What has the library call our Huffman decoder, if this release's insides are known."""
     from PIL import features
 
-    from gpuaug.codecs.huffman import hook
-
     release = features.version("libjpeg_turbo") or ""
-    return hook.build(int(api[_VERSION])) if release.startswith(hook.KNOWN_RELEASES) else None
+    is_known = release.startswith(huffman_hook.KNOWN_RELEASES)
+    return huffman_hook.build(int(api[_VERSION])) if is_known else None
 
 
 def decode(
-    api: np.ndarray,
+    api: ndarray,
     data: bytes,
     header: Header,
     window: Window,
     step: int,
-    hook: np.ndarray = _NO_HOOK,
+    hook: ndarray = _NO_HOOK,
 ) -> Raster:
     """Decode at 1/`step` scale the rows of `window` and at least its columns, in reduced pixels."""
     left, top, right, bottom = window
@@ -124,95 +114,48 @@ def decode(
     widest = min(right - left + 2 * _PROGRESSIVE_MARGIN + _WIDEST_BLOCK, -(-header.width // step))
     out = np.empty(max(height * widest * channels, _MESSAGE_BYTES), UINT8)
     shape = header.height, header.width, channels
-    status, left, width = _decode(api, hook, np.frombuffer(data, UINT8), out, *shape, step, *window)
+    status, left, width = _decode(api, hook, np.frombuffer(data, UINT8), out, shape, step, window)
     if status == _FAILED:
         message = out[:_MESSAGE_BYTES].tobytes().partition(b"\0")[0]
         raise damaged("JPEG", message.decode(errors="replace"))
     if status == _UNEXPECTED_SIZE:
         raise damaged("JPEG", "its headers disagree about its size")
-    samples = np.ndarray((height, width, channels), UINT8, out)
+    samples = ndarray((height, width, channels), UINT8, out)
     if channels == 4:  # By Adobe's custom, the inks are stored inverted.
         np.invert(samples, out=samples)
     return Raster(samples, None, channels == 4, left * step, top * step, step)
 
 
-def _field(builder: Any, block: Any, offset: int, kind: Any) -> Any:
-    return native.emit_load(builder, builder.add(block, I64(offset)), kind)
+@native.primitive
+def _setjmp(builder: Any, buffer: Any) -> Any:
+    arguments = [native.pointer(builder, buffer)]
+    jumped = native.emit_call(builder, "_setjmp", native.I32, arguments, "returns_twice")
+    return builder.zext(jumped, native.I64)
 
 
-def _emit_jump(builder: Any, block: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32])
-    longjmp = cgutils.get_or_insert_function(builder.module, signature, "_longjmp")
-    longjmp.attributes.add("noreturn")
-    buffer = builder.inttoptr(builder.add(block, I64(_JUMP_BUFFER)), I8.as_pointer())
-    builder.call(longjmp, [buffer, I32(1)])
-
-
-def _define_handler(module: Any, name: str, parameters: list[Any]) -> tuple[Any, Any]:
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
-    function.linkage = "internal"
-    return function, ir.IRBuilder(function.append_basic_block())
-
-
-def _define_error_exit(module: Any) -> Any:
-    function, builder = _define_handler(module, "gpuaug_error_exit", [I64])
-    _emit_jump(builder, function.args[0])
-    builder.unreachable()
-    return function
-
-
-def _define_emit_message(module: Any) -> Any:
-    """A handler that prints nothing, and fails at a warning (level -1) unless it is harmless."""
-    function, builder = _define_handler(module, "gpuaug_emit_message", [I64, I32])
-    block, level = function.args
-    code, api = _field(builder, block, _MESSAGE_CODE, I32), _field(builder, block, _API, I64)
-    fatal = builder.icmp_signed("<", level, I32(0))
-    for index in range(len(_HARMLESS_WARNINGS)):
-        harmless = builder.trunc(_field(builder, api, 8 * (_HARMLESS + index), I64), I32)
-        fatal = builder.and_(fatal, builder.icmp_signed("!=", code, harmless))
-    with builder.if_then(fatal):
-        _emit_jump(builder, block)
-    builder.ret_void()
-    return function
-
-
-@intrinsic
-def _handlers(typing_context: Any) -> Any:
-    """The addresses of our `error_exit` and `emit_message`."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        functions = _define_error_exit(builder.module), _define_emit_message(builder.module)
-        words = [builder.ptrtoint(function, I64) for function in functions]
-        return context.make_tuple(builder, signature.return_type, words)
-
-    return types.UniTuple(types.int64, 2)(), emit
-
-
-@intrinsic
-def _setjmp(typing_context: Any, buffer: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(I32, [I8.as_pointer()])
-        setjmp = cgutils.get_or_insert_function(builder.module, kind, "_setjmp")
-        setjmp.attributes.add("returns_twice")
-        return builder.call(setjmp, [builder.inttoptr(arguments[0], I8.as_pointer())])
-
-    return types.int32(types.int64), emit
-
-
-@intrinsic
-def _zeroed_stack_block(typing_context: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        block = cgutils.alloca_once(builder, ir.ArrayType(I8, _BLOCK_BYTES))
-        block.align = 16
-        cgutils.memset(builder, builder.bitcast(block, I8.as_pointer()), I64(_BLOCK_BYTES), 0)
-        return builder.ptrtoint(block, I64)
-
-    return types.int64(), emit
+@native.primitive
+def _zeroed_stack_block(builder: Any) -> Any:
+    block = cgutils.alloca_once(builder, ir.ArrayType(native.I8, _BLOCK_BYTES))
+    block.align = 16
+    cgutils.memset(builder, block, native.I64(_BLOCK_BYTES), 0)
+    return builder.ptrtoint(block, native.I64)
 
 
 @helper
 def _api(block: int, entry: int) -> int:
     return load64(load64(block + _API) + 8 * entry)
+
+
+def _error_exit(block: int) -> int:
+    return call(_api(block, _LONGJMP), (block + _JUMP_BUFFER, 1))
+
+
+def _emit_message(block: int, level: int) -> int:
+    """Print nothing, and fail at a warning, whose level is the `int` -1, unless it is harmless."""
+    is_fatal = level & LOW_32_BITS == LOW_32_BITS
+    for harmless in range(_HARMLESS, _HARMLESS + len(_HARMLESS_WARNINGS)):
+        is_fatal &= load32(block + _MESSAGE_CODE) != _api(block, harmless)
+    return call(_api(block, _ON_ERROR), (block,)) if is_fatal else 0
 
 
 @helper
@@ -264,29 +207,16 @@ def _attempt(
 
 @kernel
 def _decode(
-    api: np.ndarray,
-    hook: np.ndarray,
-    data: np.ndarray,
-    out: np.ndarray,
-    height: int,
-    width: int,
-    channels: int,
-    step: int,
-    left: int,
-    top: int,
-    right: int,
-    bottom: int,
+    api: ndarray, hook: ndarray, data: ndarray, out: ndarray, shape: Any, step: int, window: Window
 ) -> tuple[int, int, int]:
     """A status, and the left edge and width of the pixels in `out`, or a message there."""
     block = _zeroed_stack_block()
     store64(block + _API, address_of(api))
     store64(block + _HOOK, address_of(hook))
     store64(block, call(_api(block, _STD_ERROR), (block + _ERRORS,)))
-    error_exit, emit_message = _handlers()
-    store64(block + _ERROR_EXIT, error_exit)
-    store64(block + _EMIT_MESSAGE, emit_message)
+    store64(block + _ERROR_EXIT, api[_ON_ERROR])
+    store64(block + _EMIT_MESSAGE, api[_ON_MESSAGE])
     source, target = (address_of(data), len(data)), (address_of(out), len(out))
-    shape, window = (height, width, channels), (left, top, right, bottom)
     status = _attempt(block, source, target, shape, step, window)
     if status == _FAILED:
         call(load64(block + _FORMAT_MESSAGE), (block, address_of(out)))

@@ -50,10 +50,8 @@ def map_colours(source: np.ndarray, colours: np.ndarray, ids: np.ndarray, out: n
 def expand_palette(source: np.ndarray, palette: np.ndarray, out: np.ndarray) -> None:
     """Write the RGB colour of each index. `palette` has 256 entries of four bytes."""
     for x in range(len(source)):
-        entry, pixel = (
-            address_of(palette) + 4 * load8(address_of(source) + x),
-            address_of(out) + 3 * x,
-        )
+        entry = address_of(palette) + 4 * load8(address_of(source) + x)
+        pixel = address_of(out) + 3 * x
         if x + 1 < len(source):  # The next pixel overwrites the fourth byte.
             store32(pixel, load32(entry))
         else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.codecs.labels import to_labels
-from gpuaug.codecs.raster import FLOAT32, UINT8, Raster, flat, lookups, working_dtype
+from gpuaug.codecs.raster import FLOAT32, UINT8, flat, lookups, working_dtype
 from gpuaug.codecs.types import Header, Reading
 
 # ITU-R 601 weights in 16-bit fixed point, as Pillow has them.
@@ -23,10 +23,6 @@ def pixel_format(header: Header, reading: Reading) -> tuple[int, np.dtype]:
     if header.channels > 4:
         raise _too_many_channels(header.channels, reading.mode)
     return 3 if reading.mode == "RGB" else 1, header.dtype
-
-
-def interpret(raster: Raster, reading: Reading) -> np.ndarray:
-    return convert(raster.samples, reading, raster.palette, raster.cmyk)
 
 
 def convert(

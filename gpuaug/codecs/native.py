@@ -6,7 +6,8 @@ A function that is called by address is no constant of the kernel, so the kernel
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any
 
 from llvmlite import ir
@@ -15,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+LOW_32_BITS = 0xFFFFFFFF
 
 
 def addresses(extension_file: str, names: Iterable[str]) -> list[int] | None:
@@ -36,24 +38,38 @@ def emit_store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
+def emit_call(builder: Any, name: str, result: Any, values: list[Any], *attributes: str) -> Any:
+    """Call a function of the C library."""
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    for attribute in attributes:
+        function.attributes.add(attribute)
+    return builder.call(function, values)
+
+
+def pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I8.as_pointer())
+
+
+def primitive(emit: Callable[..., Any], result: Any = types.int64) -> Any:
+    """An intrinsic over 64-bit integers, whose code comes from `emit(builder, *arguments)`."""
+
+    @wraps(emit)
+    def typed(typing_context: Any, *arguments: Any) -> Any:
+        signature = result(*[types.int64] * len(arguments))
+        return signature, lambda context, builder, signature, values: emit(builder, *values)
+
+    return intrinsic(typed)
+
+
 def _loader(kind: Any) -> Any:
-    def load(typing_context: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.zext(emit_load(builder, arguments[0], kind), I64)
-
-        return types.int64(types.int64), emit
-
-    return intrinsic(load)
+    return primitive(lambda builder, at: builder.zext(emit_load(builder, at, kind), I64))
 
 
 def _storer(kind: Any) -> Any:
-    def store(typing_context: Any, address: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            emit_store(builder, arguments[0], builder.trunc(arguments[1], kind))
-
-        return types.void(types.int64, types.int64), emit
-
-    return intrinsic(store)
+    return primitive(
+        lambda builder, at, value: emit_store(builder, at, builder.trunc(value, kind)), types.void
+    )
 
 
 # Unaligned, unsigned and in the machine's byte order.
@@ -71,15 +87,11 @@ def address_of(typing_context: Any, array: Any) -> Any:
     return types.int64(array), emit
 
 
-@intrinsic
-def copy(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
-    """Copy `count` bytes between ranges, which may overlap."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        to, start = (builder.inttoptr(address, I8.as_pointer()) for address in arguments[:2])
-        cgutils.raw_memmove(builder, to, start, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
+@primitive
+def copy(builder: Any, target: Any, source: Any, count: Any) -> Any:
+    """Copy `count` bytes between ranges, which may overlap, and give `target`."""
+    cgutils.raw_memmove(builder, pointer(builder, target), pointer(builder, source), count, 1)
+    return target
 
 
 @intrinsic
@@ -92,10 +104,7 @@ def call(typing_context: Any, function: Any, values: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         unpacked = zip(cgutils.unpack_tuple(builder, arguments[1]), values, strict=True)
         words = [context.cast(builder, value, kind, types.int64) for value, kind in unpacked]
-        pointer = ir.FunctionType(I64, [I64] * len(words)).as_pointer()
-        return builder.call(builder.inttoptr(arguments[0], pointer), words)
+        callee = ir.FunctionType(I64, [I64] * len(words)).as_pointer()
+        return builder.call(builder.inttoptr(arguments[0], callee), words)
 
     return types.int64(types.int64, values), emit
-
-
-LOW_32_BITS = 0xFFFFFFFF

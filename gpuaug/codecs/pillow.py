@@ -10,16 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import exif, modes
-from gpuaug.codecs.raster import (
-    FLOAT32,
-    UINT8,
-    UINT16,
-    Raster,
-    colour_palette,
-    damaged,
-    truncated,
-)
+from gpuaug.codecs import modes, raster
+from gpuaug.codecs.raster import FLOAT32, UINT8, UINT16, Raster, damaged, truncated
 from gpuaug.codecs.types import Header, Reading, Window
 
 if TYPE_CHECKING:
@@ -34,7 +26,6 @@ _CHANNELS = {"1": 1, "L": 1, "I": 1, "I;16": 1, "F": 1, "LA": 2, "RGBA": 4, "CMY
 # In these formats, mode "I" never holds more than 16 bits.
 _DEEP_DTYPES: dict[str, np.dtype] = {"I": UINT16, "I;16": UINT16, "F": FLOAT32}
 _PLAINER_MODE = {"La": "LA", "RGBa": "RGBA", "RGBX": "RGB"}
-_ORIENTATION_TAG = 0x0112
 
 
 def from_pil(image: Image, reading: Reading) -> np.ndarray:
@@ -42,12 +33,12 @@ def from_pil(image: Image, reading: Reading) -> np.ndarray:
     try:
         if reading.mode != "unchanged" and image.mode in ("YCbCr", "HSV", "LAB"):
             image = image.convert("RGB")
-        raster = to_raster(image)
+        stored = to_raster(image)
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise BadSample(
             f"the PIL image cannot be loaded ({error}). Check that its file is sound and open."
         ) from error
-    return modes.interpret(raster, reading)
+    return modes.convert(stored.samples, reading, stored.palette, stored.cmyk)
 
 
 def pil_orientation(image: Image) -> int:
@@ -55,7 +46,7 @@ def pil_orientation(image: Image) -> int:
     if image.format == "TIFF":  # Pillow turns these upright itself as it loads them.
         return 1
     try:
-        return exif.valid_orientation(image.getexif().get(_ORIENTATION_TAG))
+        return raster.valid_orientation(image.getexif().get(raster.ORIENTATION_TAG))
     except Exception:  # Viewers show a picture with unreadable EXIF as it is stored.
         return 1
 
@@ -69,7 +60,7 @@ def to_raster(image: Image) -> Raster:
     if image.mode == "1":  # Pillow's True is the byte 255, which NumPy does not expect.
         return Raster(samples.view(UINT8) != 0)
     if image.mode in ("P", "PA"):
-        return Raster(samples[..., :1], colour_palette(bytes(image.getpalette("RGB") or ())))
+        return Raster(samples[..., :1], raster.colour_palette(bytes(image.getpalette("RGB") or ())))
     return Raster(samples, cmyk=image.mode == "CMYK")
 
 
@@ -79,26 +70,17 @@ def read_header(data: bytes) -> Header | None:
     if image is None:
         return None
     channels, dtype = _CHANNELS.get(image.mode, 3), _DEEP_DTYPES.get(image.mode, UINT8)
-    return Header(
-        str(image.format),
-        image.height,
-        image.width,
-        channels,
-        dtype,
-        pil_orientation(image),
-        one_bit=image.mode == "1",
-    )
+    name, orientation, one_bit = str(image.format), pil_orientation(image), image.mode == "1"
+    return Header(name, image.height, image.width, channels, dtype, orientation, one_bit=one_bit)
 
 
 def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     image = _open(data)
     assert image is not None
-    raster = to_raster(image)
-    if raster.samples.shape[:2] != (header.height, header.width):
+    stored = to_raster(image)
+    if stored.samples.shape[:2] != (header.height, header.width):
         raise damaged(header.format, "its headers disagree about its size")
-    if image.mode == "I":
-        return Raster(raster.samples.astype(UINT16))
-    return raster
+    return Raster(stored.samples.astype(UINT16)) if image.mode == "I" else stored
 
 
 def _open(data: bytes) -> ImageFile | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 import threading
 import zlib
@@ -10,16 +11,8 @@ from types import ModuleType
 
 import numpy as np
 
-from gpuaug.codecs import exif
-from gpuaug.codecs.raster import (
-    UINT8,
-    UINT16,
-    Raster,
-    colour_palette,
-    damaged,
-    grey_palette,
-    truncated,
-)
+from gpuaug.codecs import raster
+from gpuaug.codecs.raster import UINT8, UINT16, Raster, damaged, truncated
 from gpuaug.codecs.types import Header, Window
 
 SIGNATURES = (b"\x89PNG\r\n\x1a\n",)
@@ -30,7 +23,8 @@ _KINDS = frozenset(
     [(colour, bits) for colour in _SAMPLES for bits in (8, 16) if (colour, bits) != (_PALETTE, 16)]
     + [(colour, bits) for colour in (_GREY, _PALETTE) for bits in (1, 2, 4)]
 )
-# The left, top, column step and row step of each pass of an interlaced file.
+# The left, top, column step and row step of each pass, in a plain file and in an interlaced one.
+_ONE_PASS = ((0, 0, 1, 1),)
 _ADAM7 = (
     (0, 0, 8, 8),
     (4, 0, 8, 8),
@@ -79,7 +73,7 @@ def _walk_to_end(data: bytes) -> int:
             break
         elif name == b"eXIf":
             start = position + (14 if data.startswith(b"Exif", position + 8) else 8)
-            orientation = exif.orientation(data, start, position + 8 + length)
+            orientation = raster.exif_orientation(data, start, position + 8 + length)
         elif not name.isalpha():
             raise damaged("PNG", f"there is no chunk at byte {position}")
         position += stride
@@ -91,48 +85,48 @@ def _walk_to_end(data: bytes) -> int:
 def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
     bits, colour, interlaced = data[24], data[25], data[28]
     pixel_bits = bits * _SAMPLES[colour]
-    palette = grey_palette(bits) if colour == _GREY and bits < 8 else None
+    palette = raster.grey_palette(bits) if colour == _GREY and bits < 8 else None
     if colour == _PALETTE:
-        palette = colour_palette(_contents(data, b"PLTE", until=b"IDAT")[0])
-    if interlaced:
-        return Raster(_deinterlaced(data, header, bits, pixel_bits), palette)
-    left, top, right, bottom = window
-    left -= left % (8 // min(pixel_bits, 8))
-    byte_window = left * pixel_bits // 8, top, _whole_bytes(right * pixel_bits), bottom
-    rows = _unfiltered(data, header, pixel_bits, byte_window)
-    return Raster(_samples(rows, right - left, bits), palette, False, left, top)
+        palette = raster.colour_palette(_contents(data, b"PLTE", until=b"IDAT")[0])
+    if not interlaced and (libdeflate := _libdeflate()) is not None:
+        left, top, right, bottom = window
+        left -= left % (8 // min(pixel_bits, 8))
+        byte_window = left * pixel_bits // 8, top, _whole_bytes(right * pixel_bits), bottom
+        rows = _by_libdeflate(libdeflate, data, header, pixel_bits, byte_window)
+        if rows is not None:
+            return Raster(_samples(rows, right - left, bits), palette, False, left, top)
+    return Raster(_by_zlib(data, header, bits, pixel_bits), palette)
 
 
-def _unfiltered(data: bytes, header: Header, pixel_bits: int, window: Window) -> np.ndarray:
-    """The bytes in `window` of a file that is not interlaced."""
-    kernels, libdeflate = _kernels(), _libdeflate()
+def _by_libdeflate(
+    api: np.ndarray, data: bytes, header: Header, pixel_bits: int, window: Window
+) -> np.ndarray | None:
+    """The bytes in `window` of a file that is not interlaced; None at any fault."""
+    kernels, (left, top, right, bottom) = _kernels(), window
     row_bytes, pitch = _whole_bytes(header.width * pixel_bits), _whole_bytes(pixel_bits)
-    left, top, right, bottom = window
     out = np.empty((bottom - top, right - left), UINT8)
-    start = kernels.lines_bytes(row_bytes) + kernels.PADDING
-    if libdeflate is None:
-        scratch = _inflated_by_zlib(data, start, header.height * (row_bytes + 1))
-        _check(kernels.unfilter(scratch, start, out, row_bytes, pitch, window))
-        return out
+    start = kernels.lines_bytes(row_bytes)
     scratch = _scratch(start + bottom * (row_bytes + 1) + kernels.SLACK + len(data))
     chunks = np.frombuffer(data, UINT8, -1, _AFTER_HEADER)
-    layout = header.height, row_bytes, pitch, window
-    _check(kernels.inflate_and_unfilter(libdeflate, chunks, scratch, start, out, *layout))
-    return out
+    layout = start, header.height, row_bytes, pitch, window
+    return out if kernels.inflate_and_unfilter(api, chunks, scratch, out, layout) else None
 
 
-def _deinterlaced(data: bytes, header: Header, bits: int, pixel_bits: int) -> np.ndarray:
-    kernels = _kernels()
+def _by_zlib(data: bytes, header: Header, bits: int, pixel_bits: int) -> np.ndarray:
+    """The whole of any file, or an error that says what is wrong with it."""
+    kernels, grids = _kernels(), _ADAM7 if data[28] else _ONE_PASS
     samples = np.empty((header.height, header.width, pixel_bits // bits), header.dtype)
-    passes = [samples[top::down, left::across] for left, top, across, down in _ADAM7]
+    passes = [samples[top::down, left::across] for left, top, across, down in grids]
     passes = [part for part in passes if part.size]
     widths = [_whole_bytes(part.shape[1] * pixel_bits) for part in passes]
     sizes = [len(part) * (row_bytes + 1) for part, row_bytes in zip(passes, widths, strict=True)]
-    start = kernels.lines_bytes(max(widths)) + kernels.PADDING
-    scratch = _inflated_by_zlib(data, start, sum(sizes))
+    start, total = kernels.lines_bytes(max(widths)), sum(sizes)
+    scratch = _scratch(start + total + kernels.PADDING)
+    scratch[start : start + total] = np.frombuffer(_inflated(data, total), UINT8, total)
     for part, row_bytes, size in zip(passes, widths, sizes, strict=True):
         rows, window = np.empty((len(part), row_bytes), UINT8), (0, 0, row_bytes, len(part))
-        _check(kernels.unfilter(scratch, start, rows, row_bytes, _whole_bytes(pixel_bits), window))
+        if not kernels.unfilter(scratch, start, rows, row_bytes, _whole_bytes(pixel_bits), window):
+            raise damaged("PNG", "a row has an unknown filter")
         part[:] = _samples(rows, part.shape[1], bits)
         start += size
     return samples
@@ -150,15 +144,16 @@ def _samples(rows: np.ndarray, width: int, bits: int) -> np.ndarray:
     return samples
 
 
-def _inflated_by_zlib(data: bytes, start: int, size: int) -> np.ndarray:
-    """Scratch with the file's `size` bytes of filtered rows at `start`."""
-    kernels, stream = _kernels(), zlib.decompressobj()
-    rows = stream.decompress(b"".join(_contents(data, b"IDAT")), size + kernels.SLACK)
-    if len(rows) < size or not stream.eof:
-        _check(kernels.TOO_SHORT if stream.eof else kernels.BAD_STREAM)
-    scratch = _scratch(start + size + kernels.PADDING)
-    scratch[start : start + size] = np.frombuffer(rows, UINT8, size)
-    return scratch
+def _inflated(data: bytes, size: int) -> bytes:
+    """The file's filtered rows, which take `size` bytes."""
+    stream = zlib.decompressobj()
+    with contextlib.suppress(zlib.error):
+        rows = stream.decompress(b"".join(_contents(data, b"IDAT")), size + _kernels().SLACK)
+    if not stream.eof:
+        raise damaged("PNG", "its compressed data is corrupt")
+    if len(rows) < size:
+        raise damaged("PNG", "it holds fewer rows than it claims")
+    return rows
 
 
 def _contents(data: bytes, wanted: bytes, until: bytes = b"IEND") -> list[bytes]:
@@ -169,26 +164,11 @@ def _contents(data: bytes, wanted: bytes, until: bytes = b"IEND") -> list[bytes]
         if chunk[1] == wanted:
             found.append(data[position + 8 : end])
             if zlib.crc32(found[-1], zlib.crc32(wanted)).to_bytes(4) != data[end : end + 4]:
-                _check(_kernels().BAD_CHECKSUM)
+                raise damaged("PNG", "a chunk fails its checksum")
         position = end + 4
     if not found:
         raise damaged("PNG", f"it has no {wanted.decode()} chunk")
     return found
-
-
-def _check(status: int) -> None:
-    if not status:
-        return
-    kernels = _kernels()
-    if status == kernels.NO_MEMORY:
-        raise MemoryError
-    reasons = {
-        kernels.BAD_CHECKSUM: "a chunk fails its checksum",
-        kernels.BAD_STREAM: "its compressed data is corrupt",
-        kernels.TOO_SHORT: "it holds fewer rows than it claims",
-        kernels.BAD_FILTER: "a row has an unknown filter",
-    }
-    raise damaged("PNG", reasons[status])
 
 
 def _scratch(size: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from functools import cache
 from types import ModuleType
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from gpuaug.codecs.limits import limits
 from gpuaug.codecs.types import Header
 
 UINT8, UINT16, FLOAT32 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32)
+ORIENTATION_TAG = 0x0112
+_SHORT, _LONG, _ENTRY_BYTES = 3, 4, 12
 
 
 class Raster(NamedTuple):
@@ -62,6 +65,27 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     if dtype.kind in "fb":
         return FLOAT32 if dtype.kind == "f" else UINT8
     raise BadSample(f"its values are of type {dtype}. Convert them to integers or floats.")
+
+
+def exif_orientation(data: bytes, start: int, end: int) -> int:
+    """1 to 8, from the TIFF structure in `data[start:end]`; 1 if it is missing or unreadable."""
+    order = "<" if data[start : start + 2] == b"II" else ">"
+    try:
+        directory = start + struct.unpack_from(order + "I", data, start + 4)[0]
+        (count,) = struct.unpack_from(order + "H", data, directory)
+        first = directory + 2
+        for entry in range(first, min(first + count * _ENTRY_BYTES, end - 11), _ENTRY_BYTES):
+            tag, kind = struct.unpack_from(order + "HH", data, entry)
+            if tag == ORIENTATION_TAG and kind in (_SHORT, _LONG):
+                layout = order + ("H" if kind == _SHORT else "I")
+                return valid_orientation(struct.unpack_from(layout, data, entry + 8)[0])
+    except struct.error:  # Viewers show such a picture as it is stored.
+        pass
+    return 1
+
+
+def valid_orientation(value: object) -> int:
+    return int(value) if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
 def check_size(header: Header) -> None:

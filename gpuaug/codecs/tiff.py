@@ -10,16 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import exif
-from gpuaug.codecs.raster import (
-    UINT8,
-    Raster,
-    check_size,
-    damaged,
-    grey_palette,
-    truncated,
-    working_dtype,
-)
+from gpuaug.codecs import raster
+from gpuaug.codecs.raster import UINT8, Raster, check_size, damaged, grey_palette, truncated
 from gpuaug.codecs.types import Header, Window
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -40,13 +32,13 @@ def read_header(data: bytes) -> Header:
         int(page.imagewidth),
         int(page.samplesperpixel),
     )
-    dtype = working_dtype(page.dtype)
+    dtype = raster.working_dtype(page.dtype)
     # Decoding allocates every slice of a volume, and a whole tile however small the image.
     check_size(Header("TIFF", height, width, channels * int(page.imagedepth), dtype))
     check_size(Header("TIFF", 1, 1, math.prod(page.chunks), dtype))
     if page.photometric == _PALETTE:
         channels, dtype = 3, UINT8
-    orientation = exif.valid_orientation(page.tags.valueof("Orientation"))
+    orientation = raster.valid_orientation(page.tags.valueof("Orientation"))
     one_bit = page.bitspersample == 1 == channels
     return Header("TIFF", height, width, channels, dtype, orientation, one_bit=one_bit)
 

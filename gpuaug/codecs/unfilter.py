@@ -17,21 +17,7 @@ from numba.extending import intrinsic
 
 from gpuaug._jit import helper, kernel
 from gpuaug.codecs import native
-from gpuaug.codecs.native import (
-    I8,
-    I16,
-    I32,
-    I64,
-    LOW_32_BITS,
-    address_of,
-    call,
-    copy,
-    load8,
-    load32,
-    load64,
-    store8,
-    store64,
-)
+from gpuaug.codecs.native import I8, I16, I32, I64, address_of, call, copy, load8, store8
 
 LIBDEFLATE_FUNCTIONS = tuple(
     f"libdeflate_{name}"
@@ -39,8 +25,6 @@ LIBDEFLATE_FUNCTIONS = tuple(
 )
 _CRC32, _ALLOCATE, _DECOMPRESS, _FREE = range(4)
 _SUCCESS, _OUT_OF_SPACE = 0, 3
-
-DONE, BAD_CHECKSUM, BAD_STREAM, TOO_SHORT, BAD_FILTER, NO_MEMORY = range(6)
 
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 _ROWS, _BYTES_PER_ROW = 4, 4
@@ -61,8 +45,8 @@ _IDAT = int(np.frombuffer(b"IDAT", np.uint32)[0])
 
 
 def lines_bytes(row_bytes: int) -> int:
-    """The scratch that holds the last few unfiltered rows."""
-    return _LINES * (row_bytes + 2 * PADDING)
+    """The scratch before the filtered rows, which holds the last few unfiltered ones."""
+    return _LINES * (row_bytes + 2 * PADDING) + PADDING
 
 
 class _Wavefront:
@@ -197,13 +181,13 @@ def _unfilter_some(rows: int, lines: int, row_bytes: int, pitch: int, y: int, en
 
 
 @helper
-def _unfilter(rows: int, lines: int, out: int, row_bytes: int, pitch: int, window: Any) -> int:
+def _unfilter(rows: int, lines: int, out: int, row_bytes: int, pitch: int, window: Any) -> bool:
     left, top, right, bottom = window
     y = 0
     for row in range(bottom):
         kind = load8(rows + row * (row_bytes + 1))
         if kind > _PAETH:
-            return BAD_FILTER
+            return False
         if kind <= _SUB and row <= top:  # It needs nothing from the rows above.
             y = row
     for x in range(right):
@@ -214,14 +198,14 @@ def _unfilter(rows: int, lines: int, out: int, row_bytes: int, pitch: int, windo
             line = _line(lines, row_bytes, row)
             copy(out + (row - top) * (right - left), line + left, right - left)
         y = end
-    return DONE
+    return True
 
 
 @kernel
 def unfilter(
     scratch: np.ndarray, start: int, out: np.ndarray, row_bytes: int, pitch: int, window: Any
-) -> int:
-    """Unfilter the rows at `scratch[start:]`, of `pitch` bytes a pixel, and give a status.
+) -> bool:
+    """Unfilter the rows at `scratch[start:]`, of `pitch` bytes a pixel; False at an unknown filter.
 
     `out` receives `window`, whose columns count bytes. The scratch before the rows is overwritten,
     up to `lines_bytes`.
@@ -243,8 +227,8 @@ def _join_chunks(crc32: int, chunk: int, end: int, joined: int) -> int:
         length = _big_endian(chunk)
         if chunk + 12 + length > end:
             break
-        if load32(chunk + 4) == _IDAT:
-            checksum = call(crc32, (0, chunk + 4, length + 4)) & LOW_32_BITS
+        if native.load32(chunk + 4) == _IDAT:
+            checksum = call(crc32, (0, chunk + 4, length + 4)) & native.LOW_32_BITS
             if checksum != _big_endian(chunk + 8 + length):
                 return -1
             copy(joined + size, chunk + 8, length)
@@ -255,35 +239,26 @@ def _join_chunks(crc32: int, chunk: int, end: int, joined: int) -> int:
 
 @kernel
 def inflate_and_unfilter(
-    api: np.ndarray,
-    chunks: np.ndarray,
-    scratch: np.ndarray,
-    start: int,
-    out: np.ndarray,
-    height: int,
-    row_bytes: int,
-    pitch: int,
-    window: Any,
-) -> int:
-    """As `unfilter`, inflating the rows first. `scratch` has room for `SLACK` and `chunks` too.
+    api: np.ndarray, chunks: np.ndarray, scratch: np.ndarray, out: np.ndarray, layout: Any
+) -> bool:
+    """As `unfilter`, inflating the rows first; False at any fault.
 
-    Inflating stops soon after the window's last row. The chunks' checksums still cover the rest.
+    `scratch` has room for `SLACK` and `chunks` too. Inflating stops soon after the window's last
+    row. The chunks' checksums still cover the rest.
     """
+    start, height, row_bytes, pitch, window = layout
     lines, needed = address_of(scratch), window[3] * (row_bytes + 1)
     rows, joined = lines + start, lines + start + needed + SLACK
     size = _join_chunks(api[_CRC32], address_of(chunks), address_of(chunks) + len(chunks), joined)
-    if size < 0:
-        return BAD_CHECKSUM
-    decompressor = call(api[_ALLOCATE], ())
+    decompressor = call(api[_ALLOCATE], ()) if size >= 0 else 0
     if decompressor == 0:
-        return NO_MEMORY
-    store64(lines, 0)  # Not yet in use, so it can receive the inflated size.
+        return False
+    # The lines are not yet in use, so they can receive the inflated size.
     arguments = decompressor, joined, size, rows, needed + SLACK, lines
-    result = call(api[_DECOMPRESS], arguments) & LOW_32_BITS
+    result = call(api[_DECOMPRESS], arguments) & native.LOW_32_BITS
     call(api[_FREE], (decompressor,))
     total = height * (row_bytes + 1)
-    if result == _SUCCESS and load64(lines) < total:
-        return TOO_SHORT
-    if result != _SUCCESS and not (result == _OUT_OF_SPACE and needed + SLACK < total):
-        return BAD_STREAM
+    is_whole = result == _SUCCESS and native.load64(lines) >= total
+    if not is_whole and not (result == _OUT_OF_SPACE and needed + SLACK < total):
+        return False
     return _unfilter(rows, lines, address_of(out), row_bytes, pitch, window)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, features
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import jpeg, libjpeg, read_header
+from gpuaug.codecs import huffman_hook, jpeg, libjpeg, read_header
 from tests.codecs.files import by_pillow, noise, random_window, read, saved
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="libjpeg may be hidden here")
@@ -192,11 +192,9 @@ def test_an_unknown_release_goes_without_it(release, monkeypatch):
 
 
 def test_a_hook_that_gives_wrong_pixels_is_not_used(monkeypatch):
-    from gpuaug.codecs.huffman import hook
-
     # The count of blocks is read from `scale_num`, which is 1.
-    wrong = {v: (*at[:5], 68, *at[6:]) for v, at in hook._FIELDS_BY_VERSION.items()}
-    monkeypatch.setattr(hook, "_FIELDS_BY_VERSION", wrong)
+    wrong = {v: (*at[:5], 68, *at[6:]) for v, at in huffman_hook._FIELDS_BY_VERSION.items()}
+    monkeypatch.setattr(huffman_hook, "_FIELDS_BY_VERSION", wrong)
     assert is_the_library_alone(jpeg._decoder.__wrapped__())
 
 

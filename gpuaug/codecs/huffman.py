@@ -1,15 +1,25 @@
-"""Huffman tables that decode several coefficients with one look-up of the next few bits.
+"""Huffman tables that decode several JPEG coefficients with one look-up of the next few bits.
 
 An AC symbol holds a run of zeros and a size, and a DC symbol only a size. That many bits of value
 follow the symbol's code. A symbol's advance is how far it moves along the block's 64 places.
+
+Positions are bit addresses: eight times a byte's address, plus the bits of it that are spent. What
+reads a block gives the position after it, or `BAD_CODE`. Its loop looks up by `early`, the bits
+left from the last load, so as not to wait for the next.
 """
 
 from __future__ import annotations
 
-from gpuaug._jit import helper, inlined
-from gpuaug.codecs.huffman.bits import highest
-from gpuaug.codecs.native import load8, load16, load32, store8, store16, store32, store64
+from typing import Any
 
+import numpy as np
+
+from gpuaug._jit import helper, inlined
+from gpuaug.codecs import native
+from gpuaug.codecs.native import I64, load8, load16, load32, store8, store16, store32, store64
+
+BAD_CODE = 0
+_LAST = 63
 INDEX_BITS = 10
 _ENTRIES = 1 << INDEX_BITS
 _LONGEST_CODE = 16
@@ -28,6 +38,29 @@ DC_TABLE_BYTES, AC_TABLE_BYTES = PAIRS, SKIPS + 4 * _ENTRIES
 # the last. A pair goes on with its first symbol, which is empty if there is room for only one. The
 # last value may run past the index: it is all the pair's bits, as a number, plus `BIAS`.
 BITS, ADVANCE, FIRST_ADVANCE, FIRST_BITS, FIRST_VALUE, BIAS = 0, 1, 2, 3, 4, 6
+
+
+def _along_the_zigzag(place: int) -> tuple[int, int]:
+    row, column = divmod(place, 8)
+    return row + column, row if (row + column) % 2 else column
+
+
+# The byte offset of each coefficient in a block. As in libjpeg, a run past the end lands on the
+# last one. So does the 0 that ends a block, which spares a branch. A pair reaches 62 + 16 + 64.
+ORDER = np.pad(2 * np.array(sorted(range(64), key=_along_the_zigzag), np.uint8), (0, 80), "edge")
+
+
+@native.primitive
+def peek(builder: Any, position: Any) -> Any:
+    """A word whose highest 57 bits, at least, are those from `position` on."""
+    word = native.emit_load(builder, builder.lshr(position, I64(3)), I64)
+    return builder.shl(builder.bswap(word), builder.and_(position, I64(7)))
+
+
+@native.primitive
+def highest(builder: Any, word: Any, count: Any) -> Any:
+    """The highest 1 to 63 bits of `word`, as a positive number."""
+    return builder.lshr(word, builder.and_(builder.neg(count), I64(63)))
 
 
 @inlined
@@ -119,3 +152,57 @@ def _skip(table: int, index: int) -> int:
             break
         bits, before, reached = end + size, reached, reached + advance
     return bits | reached << 8 * ADVANCE | before << 8 * FIRST_ADVANCE
+
+
+@inlined
+def read_dc(table: int, position: int) -> tuple[int, int]:
+    """The position, and the change from the component's last DC coefficient."""
+    word = peek(position)
+    length, size = look_up(table, word)
+    if not length:
+        return BAD_CODE, 0
+    return position + length + size, signed(highest(word, length + size), size)
+
+
+@inlined
+def read_ac(table: int, position: int, block: int, order: int) -> int:
+    word = early = peek(position)
+    k = 0
+    while k < _LAST:
+        pair = table + PAIRS + 8 * highest(early, INDEX_BITS)
+        bits = load8(pair + BITS)
+        if bits:
+            first = k + load8(pair + FIRST_ADVANCE)
+            store16(block + load8(order + first), load16(pair + FIRST_VALUE))
+            if first >= _LAST and load8(pair + FIRST_BITS):  # The rest belongs to the next block.
+                return position + load8(pair + FIRST_BITS)
+            k += load8(pair + ADVANCE)
+            value = highest(word, bits) + load16(pair + BIAS)
+        else:
+            length, symbol = look_up(table, word)
+            if not length:
+                return BAD_CODE
+            bits, k = length + (symbol & 15), k + advance_of(symbol)
+            value = signed(highest(word, bits), symbol & 15)
+        store16(block + load8(order + k), value)
+        position += bits
+        early, word = word << bits, peek(position)
+    return position
+
+
+@inlined
+def skip_ac(table: int, position: int) -> int:
+    word = early = peek(position)
+    k = 0
+    while k < _LAST:
+        skip = table + SKIPS + 4 * highest(early, INDEX_BITS)
+        if k + load8(skip + FIRST_ADVANCE) < _LAST:
+            bits, k = load8(skip + BITS), k + load8(skip + ADVANCE)
+        else:
+            length, symbol = look_up(table, word)
+            if not length:
+                return BAD_CODE
+            bits, k = length + (symbol & 15), k + advance_of(symbol)
+        position += bits
+        early, word = word << bits, peek(position)
+    return position
