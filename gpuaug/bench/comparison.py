@@ -81,32 +81,25 @@ class Result:
         }
 
 
-class _RunnerProcess:
+class _Child:
     """A contender's process. A failure there, a crash included, only ends its own row."""
 
     def __init__(self, result: Result) -> None:
         self.result = result
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gpuaug.bench.runner"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-                "NO_ALBUMENTATIONS_UPDATE": "1",
-            },
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        env = {**os.environ, "PYTHONPATH": paths, "NO_ALBUMENTATIONS_UPDATE": "1"}
+        command = [sys.executable, "-P", "-m", "gpuaug.bench.runner"]
+        self._process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=env
         )
 
     def send(self, order: str, **arguments: Any) -> None:
-        assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # `reply` says why it is gone.
             pickle.dump((order, arguments), self._process.stdin)
             self._process.stdin.flush()
 
     def reply(self) -> dict[str, Any]:
-        assert self._process.stdout is not None
         timer = threading.Timer(_PATIENCE_SECONDS, self._process.kill)
         timer.start()
         try:
@@ -127,15 +120,14 @@ class _RunnerProcess:
         cause = "out of memory, or stuck" if status == -9 else last_words[:300]
         return f"its process ended with status {status}: {cause}".removesuffix(": ")
 
-    def dismiss(self) -> None:
-        assert self._process.stdin is not None
+    def close_input(self) -> None:
         with contextlib.suppress(OSError):
             self._process.stdin.close()
 
     def close(self) -> None:
         if self._log.closed:
             return
-        self.dismiss()
+        self.close_input()
         with self._process, self._log:
             try:
                 self._process.wait(10)
@@ -152,11 +144,11 @@ def compare(
 ) -> list[Result]:
     """A result for each contender. A part of each one's first batch is saved in `pictures`."""
     results = [Result(case.workload, c.name, c.device, c.cached, c.obstacle()) for c in contenders]
-    runners: list[_RunnerProcess] = []
+    runners: list[_Child] = []
     try:
         for contender, result in zip(contenders, results, strict=True):
             if not result.not_measured:  # They all import at once, since no clock runs yet.
-                runners.append(_RunnerProcess(result))
+                runners.append(_Child(result))
                 runners[-1].send("load", contender=contender, case=case)
         steps = len(runners) * (rounds + 1)
         with tqdm(total=steps, desc="starting", leave=False, file=sys.stderr) as progress:
@@ -166,15 +158,13 @@ def compare(
             _take_turns(runners, rounds, progress)
     finally:
         for runner in runners:
-            runner.dismiss()
+            runner.close_input()
         for runner in runners:
             runner.close()
     return results
 
 
-def _warm_up(
-    runners: list[_RunnerProcess], seconds: float, pictures: Path | None, bar: Any
-) -> None:
+def _warm_up(runners: list[_Child], seconds: float, pictures: Path | None, bar: Any) -> None:
     for runner in runners:
         if not (result := runner.result).not_measured:
             bar.set_description(f"{result.workload}: warming up {result.label}")
@@ -184,7 +174,7 @@ def _warm_up(
         bar.update()
 
 
-def _take_turns(runners: list[_RunnerProcess], rounds: int, bar: Any) -> None:
+def _take_turns(runners: list[_Child], rounds: int, bar: Any) -> None:
     for number in range(rounds):
         # Going back and forth spreads any drift of the machine evenly.
         for runner in reversed(runners) if number % 2 else runners:

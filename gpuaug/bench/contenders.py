@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -50,16 +51,11 @@ class Contender:
 def missing_package(modules: Iterable[str]) -> str | None:
     """What to install, if one of these modules is absent."""
     for module in modules:
-        if not _is_installed(module):
-            return f"not installed: pip install {_PACKAGES.get(module, module)}"
+        with contextlib.suppress(ImportError):  # Its parent package is missing.
+            if importlib.util.find_spec(module):
+                continue
+        return f"not installed: pip install {_PACKAGES.get(module, module)}"
     return None
-
-
-def _is_installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ImportError:  # Its parent package is missing.
-        return False
 
 
 def ours(backend: str, device: str, cache: str | None = None) -> Contender:

@@ -17,8 +17,8 @@ import PIL.ImageFilter
 
 from gpuaug._errors import BadSample
 from gpuaug.bench.workloads import PHOTO_BATCH_SIZE
-from gpuaug.codecs import decode, read_header
 from gpuaug.codecs.types import Reading
+from gpuaug.storage import open_now
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
 _MOST_LISTED = 20_000
@@ -34,10 +34,9 @@ def choose(folder: Path) -> tuple[list[str], list[str]]:
         raise BadSample(f"{problem}. Name a folder of images, or none.", str(folder))
     files = list(itertools.islice(_files_in(folder), _MOST_LISTED))
     remarks: dict[str, list[Path]] = collections.defaultdict(list)
-    for path in files:
-        if path.suffix.lower() not in _SUFFIXES:
-            remarks["left out, not named as images"].append(path)
     images = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    if others := [path for path in files if path.suffix.lower() not in _SUFFIXES]:
+        remarks["left out, not named as images"] = others
     chosen = _usable(random.Random(0).sample(images, len(images)), remarks)
     notes = [
         f"{len(paths)} file(s) {remark}, such as {str(paths[0].relative_to(folder))!r}."
@@ -67,34 +66,34 @@ def _usable(images: list[Path], remarks: dict[str, list[Path]]) -> list[Path]:
         if len(chosen) == _MOST_IMAGES or pixels > _MOST_PIXELS:
             break
         try:
-            (width, height), mode, is_8_bit = _decode_both_ways(path)
+            image = _decoded_both_ways(path)
         except Exception:  # Pillow raises every kind of exception at a damaged file.
             remarks["left out, damaged or unreadable (`gpuaug verify` says why)"].append(path)
             continue
-        if not is_8_bit:
+        if image is None:
             remarks["left out, not 8-bit, which the peers would misread"].append(path)
             continue
-        if mode != "RGB":
+        if image.mode != "RGB":
             remarks["converted to RGB from grey, palette, alpha or CMYK"].append(path)
-        if min(width, height) < _TINY_SIDE:
+        if min(image.size) < _TINY_SIDE:
             remarks[f"under {_TINY_SIDE} pixels a side, and enlarged"].append(path)
         chosen.append(path)
-        pixels += width * height
+        pixels += image.width * image.height
     return chosen
 
 
-def _decode_both_ways(path: Path) -> tuple[tuple[int, int], str, bool]:
+def _decoded_both_ways(path: Path) -> PIL.Image.Image | None:
+    """Pillow's image, if it is 8-bit."""
     if not path.is_file():  # Reading a pipe would never end.
         raise FileNotFoundError(path)
     with warnings.catch_warnings(action="ignore"):
-        data = path.read_bytes()
-        header = read_header(data)
-        if header.dtype != np.uint8:
-            return (header.width, header.height), "", False
-        decode(data, header, Reading("RGB"))
+        opened = open_now(path.read_bytes(), Reading("unchanged"))
+        if opened.dtype != np.uint8:
+            return None
+        opened.patch()
         with PIL.Image.open(path) as image:
             image.load()
-            return image.size, image.mode, True
+            return image
 
 
 def scene(size: tuple[int, int], seed: int) -> tuple[PIL.Image.Image, PIL.Image.Image]:
@@ -119,9 +118,8 @@ def generate_photos(folder: Path, count: int) -> list[str]:
     paths = [str(folder / f"{number}.jpg") for number in range(count)]
     for number, path in enumerate(paths):
         size = (500, 375) if number % 4 == 3 else (375, 500)
-        scene(size, number)[0].save(
-            path, quality=96, subsampling="4:2:0" if number % 2 else "4:4:4"
-        )
+        subsampling = "4:2:0" if number % 2 else "4:4:4"
+        scene(size, number)[0].save(path, quality=96, subsampling=subsampling)
     return paths
 
 

@@ -104,14 +104,8 @@ def _draw_bars(axes: Any, results: list[Result]) -> None:
         ours = "#0b4f8a" if result.cached else "#3d93d6"
         axes.barh(row, rate, color=ours if result.is_ours else "#b0b0b0")
         axes.hlines(row, min(rates), max(rates), color="black")
-        axes.annotate(
-            speed(result.rate),
-            (max(rates), row),
-            (4, 0),
-            textcoords="offset points",
-            va="center",
-            color="black" if result.rate else "grey",
-        )
+        colour = "black" if result.rate else "grey"
+        axes.text(max(rates), row, f" {speed(result.rate)}", va="center", color=colour)
     axes.set_yticks(range(len(results)), [result.label for result in results])
     axes.set_ylim(len(results) - 0.4, -0.6)
     axes.set_xlim(0, 1.15 * max((rate for r in results for rate in r.rates), default=1))

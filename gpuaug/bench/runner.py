@@ -10,11 +10,9 @@ import math
 import os
 import pickle
 import pkgutil
-import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ import torch
 
 from gpuaug.bench.contenders import Contender
 from gpuaug.bench.workloads import MEAN, STD, Case
+from gpuaug.diagnosis.watching import bytes_in
 
 _FEWEST_WAVES = 4
 _LONGEST_OVERRUN = 2.5
@@ -31,13 +30,10 @@ _LONGEST_OVERRUN = 2.5
 class Runner:
     """An epoch is a number of waves, each a batch for every core, so that no worker idles."""
 
-    def __init__(self) -> None:
-        self._waves = 1
-
     def load(self, contender: Contender, case: Case) -> dict[str, Any]:
-        self._contender, self._case = contender, case
-        self._build = pkgutil.resolve_name(self._contender.builder)
-        for name in self._contender.needs:
+        self._contender, self._case, self._waves = contender, case, 1
+        self._build = pkgutil.resolve_name(contender.builder)
+        for name in contender.needs:
             module = importlib.import_module(name)
             if name.startswith("skimage."):  # It puts off each import until the first use.
                 inspect.getmembers(module)
@@ -131,33 +127,28 @@ def _wait_until_idle() -> None:
             return
 
 
-def _processes() -> list[Any]:
-    """This process and then its workers, or nothing without psutil."""
+def _workers() -> list[Any] | None:
+    """The processes that this one has started; None without psutil."""
     try:
         import psutil
     except ImportError:
-        return []
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return None
+    return psutil.Process().children(recursive=True)
 
 
 def _cpu_seconds() -> float | None:
-    if not (processes := _processes()):
+    if (workers := _workers()) is None:
         return None
-    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in processes[1:])
+    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
 
 def _peak_bytes() -> int | None:
     """This process's resident peak, plus what each worker held of its own at its peak."""
-    if sys.platform != "linux" or not (processes := _processes()):
+    if sys.platform != "linux" or (workers := _workers()) is None:
         return None
-    total = 0
-    for process in processes:
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        total += sum(1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status))
-    for worker in processes[1:]:
-        memory = worker.memory_full_info()
-        total -= memory.rss - memory.uss
-    return total
+    pids = [os.getpid(), *(worker.pid for worker in workers)]
+    peaks = sum(bytes_in(f"/proc/{pid}/status", "VmHWM") for pid in pids)
+    return peaks - sum(m.rss - m.uss for m in (worker.memory_full_info() for worker in workers))
 
 
 def describe_error(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Paints panels with Pillow, and lays them out on one sheet."""
+"""Puts a sample's annotations on its images, paints these panels, and lays them out on a sheet."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import functools
 import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from gpuaug.diagnosis.entries import Entry
-from gpuaug.diagnosis.panels import Classes, Panel, class_name, labels_of
+from gpuaug.diagnosis.entries import Classes, Entry, class_name
 from gpuaug.samples.annotations import _to_corners
 
-Rgb = tuple[int, int, int]
-
+_NO_LABELS = ("iscrowd", "area", "difficult", "id", "ids")
 _SHORTEST_TILE, _LONGEST_TILE, _SHEET_WIDTH = 128, 384, 1200
 _GAP, _LINE = 6, 16
 _TINT = 0.35
@@ -26,7 +26,75 @@ _USUAL_IGNORE = 255
 _GOLDEN_RATIO = 0.618034
 
 
-def colour_of(label: Any) -> Rgb:
+@dataclass
+class Panel:
+    """An image or depth map, or None for a blank, with what is drawn over it."""
+
+    base: Entry | None
+    size: tuple[int, int]
+    overlays: list[Entry] = field(default_factory=list)
+
+
+def panels_of(sample: Sequence[Entry]) -> list[Panel]:
+    panels = [Panel(entry, _size(entry)) for entry in sample if entry.kind == "image"]
+    panels += [Panel(entry, _size(entry)) for entry in sample if entry.kind == "depth"]
+    for entry in sample:
+        if entry.kind in ("mask", "masks"):
+            fitting = [panel for panel in panels if panel.size == _size(entry)]
+            home = _home(entry, fitting, sample)
+            if home is None or any(other.kind in ("mask", "masks") for other in home.overlays):
+                panels.append(home := Panel(home.base if home else None, _size(entry)))
+            home.overlays.append(entry)
+    for entry in sample:
+        if entry.kind in ("boxes", "points") and (home := _home(entry, panels, sample)):
+            home.overlays.append(entry)
+    return panels
+
+
+def _size(entry: Entry) -> tuple[int, int]:
+    return entry.value.shape[-2], entry.value.shape[-1]
+
+
+def _home(entry: Entry, panels: list[Panel], sample: Sequence[Entry]) -> Panel | None:
+    def closeness(panel: Panel) -> tuple[int, ...]:
+        if panel.base is None:
+            return (-1,)
+        return (panel.base.kind == "image", *_kinship(entry, panel.base, sample))
+
+    return max(panels, key=closeness, default=None)
+
+
+def _kinship(entry: Entry, other: Entry, sample: Sequence[Entry]) -> tuple[int, ...]:
+    """Higher for the same geometry, then a nearer place in the nest, then the same view."""
+    geometries = entry.look[1], other.look[1]
+    pairs = zip(entry.path, other.path, strict=False)
+    paths = [one.path for one in sample]
+    ahead = paths.index(entry.path) - paths.index(other.path)
+    return (
+        None in geometries or geometries[0] == geometries[1],
+        len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))),
+        entry.path[-1:] == other.path[-1:],
+        ahead > 0,
+        -abs(ahead),
+    )
+
+
+def _labels_of(boxes: Entry, sample: Sequence[Entry]) -> list[Any] | None:
+    """The nearest entry with a whole number or a name for each box."""
+    count = boxes.value.numel() // 4
+    found = []
+    for entry in sample:
+        rows = None if entry.kind else entry.value
+        if isinstance(rows, torch.Tensor) and rows.ndim == 1 and not rows.is_floating_point():
+            rows = rows.tolist()
+        is_excluded = entry.name in _NO_LABELS or entry.name.endswith("image_id")
+        if isinstance(rows, list) and len(rows) == count and not is_excluded:
+            _, nearness, same_view, *order = _kinship(entry, boxes, sample)
+            found.append(((nearness, entry.is_label, same_view, order), rows))
+    return max(found, key=lambda one: one[0])[1] if found else None
+
+
+def colour_of(label: Any) -> tuple[int, int, int]:
     """A bright colour, far in hue from those of the neighbouring ids."""
     number = label if isinstance(label, int) else zlib.crc32(str(label).encode(errors="replace"))
     red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.85, 1.0)
@@ -68,7 +136,7 @@ def paint(
             _draw_points(ImageDraw.Draw(tile), entry, zoom)
         else:
             corners = _corners(entry, extent) * zoom
-            _draw_boxes(tile, corners, labels_of(entry, sample), classes)
+            _draw_boxes(tile, corners, _labels_of(entry, sample), classes)
     return tile
 
 

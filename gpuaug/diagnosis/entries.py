@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,14 @@ from gpuaug.samples.nest import Path
 from gpuaug.samples.sources import is_pil_image
 from gpuaug.samples.tags import LOOK, ROLE
 
+Classes = Sequence[str] | Mapping[int, str] | None
 Look = tuple[Any, ...]
 """A kind, a geometry (None if unknown), and the details that `samples.tags` notes for it."""
 
 _UNKNOWN: Look = ("", None)
 _USUAL_CHANNELS = (1, 3, 4)
 _SHORTEST_SIDE = 5
+_LABEL_WORDS = ("label", "class", "categor", "target", "name")
 
 
 class Entry(NamedTuple):
@@ -40,6 +43,10 @@ class Entry(NamedTuple):
         """The innermost key that is text, in lower case."""
         return next((key.lower() for key in reversed(self.path) if isinstance(key, str)), "")
 
+    @property
+    def is_label(self) -> bool:
+        return any(word in self.name for word in _LABEL_WORDS)
+
 
 def samples_of(batch: Any) -> list[list[Entry]]:
     """Each sample's entries, in the nest's order. Images come as CHW tensors."""
@@ -47,9 +54,9 @@ def samples_of(batch: Any) -> list[list[Entry]]:
     sizes = _true_sizes(batch)
     batch = batch if sizes is None else batch[0]
     count, is_stacked = _count(batch)
-    splitter = _Splitter(count, is_stacked)
-    splitter.visit(batch, (), None if is_stacked or _sample_list(batch) else 0)
-    samples = [_identified(_with_column_looks(s, splitter.samples[0])) for s in splitter.samples]
+    parts: list[list[Entry]] = [[] for _ in range(count)]
+    _split(batch, (), None if is_stacked or _sample_list(batch) else 0, parts, is_stacked)
+    samples = [_identified(_with_column_looks(part, parts[0])) for part in parts]
     for sample, size in zip(samples, [] if sizes is None else sizes.tolist(), strict=False):
         at = next((at for at, entry in enumerate(sample) if entry.kind == "image"), 0)
         sample[at] = sample[at]._replace(extent=tuple(size))
@@ -140,45 +147,36 @@ def _count(batch: Any) -> tuple[int, bool]:
     return (1, False) if grey is None else (len(grey), True)
 
 
-class _Splitter:
-    def __init__(self, count: int, is_stacked: bool) -> None:
-        self.samples: list[list[Entry]] = [[] for _ in range(count)]
-        self._is_stacked = is_stacked
+def _split(node: Any, path: Path, row: int | None, samples: list[Any], is_stacked: bool) -> None:
+    """`row` is None until the axis or the list that runs over the samples has been met."""
+    is_names = isinstance(node, list) and all(isinstance(value, str) for value in node)
+    look = _UNKNOWN
+    if isinstance(node, torch.Tensor):
+        look, node = _noted_look(node), node.detach().as_subclass(torch.Tensor)
+    if row is None and _runs_over_samples(node, len(samples), is_stacked):
+        for at, value in enumerate(node):
+            if isinstance(node, torch.Tensor):
+                samples[at].append(Entry(path, value, look))
+            else:
+                _split(value, path, at, samples, is_stacked)
+    elif (found := nest.entries(node)) and (row is None or not is_names):
+        for key, value in zip(*found, strict=True):
+            _split(value, (*path, key), row, samples, is_stacked)
+    elif row is not None:
+        samples[row].append(Entry(path, node, look))
 
-    def visit(self, node: Any, path: Path, row: int | None) -> None:
-        """`row` is None until the axis or the list that runs over the samples has been met."""
-        is_names = isinstance(node, list) and all(isinstance(value, str) for value in node)
-        if isinstance(node, torch.Tensor):
-            self._tensor(node, path, row)
-        elif row is None and self._runs_over_samples(node):
-            for at, value in enumerate(node):
-                self.visit(value, path, at)
-        elif (found := nest.entries(node)) and (row is None or not is_names):
-            for key, value in zip(*found, strict=True):
-                self.visit(value, (*path, key), row)
-        elif row is not None:
-            self.samples[row].append(Entry(path, node, _UNKNOWN))
 
-    def _tensor(self, tensor: torch.Tensor, path: Path, row: int | None) -> None:
-        look = _noted_look(tensor)
-        tensor = tensor.detach().as_subclass(torch.Tensor)
-        if row is not None:
-            self.samples[row].append(Entry(path, tensor, look))
-        elif tensor.ndim and len(tensor) == len(self.samples):
-            for sample, value in zip(self.samples, tensor, strict=True):
-                sample.append(Entry(path, value, look))
-
-    def _runs_over_samples(self, node: Any) -> bool:
-        if not isinstance(node, tuple | list) or len(node) != len(self.samples):
-            return False
-        if len(set(map(type, node))) > 1 or any(map(_is_stack, _tensors(node))):
-            return False
-        if not isinstance(node[0], tuple | list):
-            return True
-        # With as many samples as columns or views, the inner sequences are the ones meant.
-        if self._is_stacked:
-            return isinstance(node, list)
-        return _sample_list(node) is node
+def _runs_over_samples(node: Any, count: int, is_stacked: bool) -> bool:
+    if isinstance(node, torch.Tensor):
+        return node.shape[:1] == (count,)
+    if not isinstance(node, tuple | list) or len(node) != count:
+        return False
+    if len(set(map(type, node))) > 1 or any(map(_is_stack, _tensors(node))):
+        return False
+    if not isinstance(node[0], tuple | list):
+        return True
+    # With as many samples as columns or views, the inner sequences are the ones meant.
+    return isinstance(node, list) if is_stacked else _sample_list(node) is node
 
 
 def _with_column_looks(sample: list[Entry], first: list[Entry]) -> list[Entry]:
@@ -230,3 +228,43 @@ def _dense_kind(planes: torch.Tensor, name: str, image: torch.Tensor | None) -> 
     if is_binary or not planes.is_floating_point():
         return "mask"
     return "image" if image is not None and len(image) == 1 else "depth"
+
+
+def class_name(label: Any, classes: Classes) -> str:
+    if isinstance(classes, Mapping):
+        return str(classes.get(label, label))
+    if classes is not None and isinstance(label, int) and 0 <= label < len(classes):
+        return str(classes[label])
+    return str(label)
+
+
+def caption_of(sample: Sequence[Entry], classes: Classes) -> str:
+    """The sample's numbers and texts. With no key to tell, the last whole number is its class."""
+    values = [(entry, _scalar(entry.value)) for entry in sample if not entry.kind]
+    has_targets = any(entry.kind not in ("", "image") for entry in sample)
+    unnamed = [entry for entry, value in values if type(value) is int and not entry.name]
+    parts = []
+    for entry, value in values:
+        is_class = entry.is_label or (not has_targets and any(entry is e for e in unnamed[-1:]))
+        if isinstance(value, float):
+            parts.append(f"{value:.3g}")
+        elif value is not None:
+            parts.append(class_name(value, classes if is_class else None))
+        elif isinstance(entry.value, torch.Tensor) and not has_targets:
+            parts += _soft_label(entry.value, classes)
+    return "  ".join(parts)
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.ndim == 0 else None
+    return value if isinstance(value, str | numbers.Real) else None
+
+
+def _soft_label(shares: torch.Tensor, classes: Classes) -> list[str]:
+    """The two largest shares, if these are the probabilities that MixUp makes."""
+    if shares.ndim != 1 or not shares.is_floating_point() or not abs(shares.sum() - 1) < 0.01:
+        return []
+    top = shares.float().topk(min(2, len(shares)))
+    pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    return [f"{class_name(label, classes)}: {share:.0%}" for label, share in pairs if share > 0]

@@ -1,30 +1,40 @@
-"""`gpuaug.show` and `gpuaug.preview`."""
+"""`gpuaug.show` and `gpuaug.preview`, and how they bring values back to what a screen shows."""
 
 from __future__ import annotations
 
 import itertools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from gpuaug.diagnosis.entries import Entry, samples_of
-from gpuaug.diagnosis.panels import Classes, caption_of, panels_of
-from gpuaug.diagnosis.values import Steps, normalization, reading_of
+from gpuaug.diagnosis.entries import Classes, Entry, caption_of, samples_of
 from gpuaug.diagnosis.watching import unwrapped
 from gpuaug.loader import DataLoader
 from gpuaug.samples import nest
 from gpuaug.samples.columns import Marks
 from gpuaug.samples.leaves import Image, Leaf
+from gpuaug.samples.tags import latest_looks
 from gpuaug.transforms.arguments import positive_int
 
 if TYPE_CHECKING:
     import PIL.Image
 
 _GUESSED = "The range of values is a guess. Pass mean= and std= if the colours look wrong."
+Steps = Sequence[tuple[Sequence[float], Sequence[float]]]
+"""Each (scale, offset) that was applied to pixels in [0, 1], in order."""
+
+_SLACK = 0.02
+_LEAST_CONTRAST = 0.2
+_MOST_PROBES = 64
+_USUAL: tuple[Steps, ...] = (
+    [((2.0,), (-1.0,))],
+    [((1.0,), (-0.485, -0.456, -0.406)), ((1 / 0.229, 1 / 0.224, 1 / 0.225), (0.0,))],
+    [((255.0,), (0.0,))],
+)
 
 
 def show(
@@ -42,7 +52,7 @@ def show(
     notebook displays it, and `.save(path)` writes it.
     """
     is_given = mean is not None or std is not None
-    steps = normalization(0 if mean is None else mean, 1 if std is None else std)
+    steps = _normalization(0 if mean is None else mean, 1 if std is None else std)
     samples = samples_of(batch)[: positive_int("limit", limit)]
     captions = [caption_of(sample, classes) for sample in samples]
     return _picture([samples], captions, steps if is_given else None, classes)
@@ -114,7 +124,7 @@ def _picture(
     """The samples of one group went through the same transform."""
     from gpuaug.diagnosis import drawing
 
-    layouts = [[panels_of(sample) for sample in group] for group in groups]
+    layouts = [[drawing.panels_of(sample) for sample in group] for group in groups]
     if not all(layout and all(layout) for layout in layouts):
         raise ValueError(
             "Found no image to show. Pass what a loader yields, or a (B, C, H, W) tensor. For a "
@@ -125,12 +135,12 @@ def _picture(
     shown_side = drawing.shown_side(sides[-1])
     cells, is_guess = [], False
     for group, layout, side in zip(groups, layouts, sides, strict=True):
-        readings = {path: reading_of(column, given) for path, column in _columns(group).items()}
-        is_guess |= any(reading.is_guess for reading in readings.values())
+        scales = {path: _scale_of(column, given) for path, column in _columns(group).items()}
+        is_guess |= any(scale.is_guess for scale in scales.values())
         for sample, panels in zip(group, layout, strict=True):
             tiles = []
             for panel in panels:
-                pixels = readings[panel.base.path].pixels(panel.base) if panel.base else None
+                pixels = scales[panel.base.path].pixels(panel.base) if panel.base else None
                 tiles.append(drawing.paint(panel, pixels, shown_side / side, sample, classes))
             cells.append(tiles)
     return drawing.sheet(list(zip(cells, captions, strict=True)), _GUESSED if is_guess else "")
@@ -142,3 +152,97 @@ def _columns(samples: list[list[Entry]]) -> dict[nest.Path, list[Entry]]:
         if entry.kind in ("image", "depth"):
             columns.setdefault(entry.path, []).append(entry)
     return columns
+
+
+def _normalization(mean: Sequence[float] | float, std: Sequence[float] | float) -> Steps:
+    means, stds = (np.ravel(torch.as_tensor(one).cpu().double().numpy()) for one in (mean, std))
+    if not stds.all():
+        raise ValueError(f"std must not hold 0, but is {std}.")
+    return [((1.0,), (-means).tolist()), ((1 / stds).tolist(), (0.0,))]
+
+
+class _Scale(NamedTuple):
+    """The steps to undo, and whether they are only a guess."""
+
+    steps: Steps
+    is_guess: bool = False
+
+    def pixels(self, entry: Entry) -> np.ndarray:
+        """HWC uint8 RGB. Of more than three channels the first three show, and of two the first."""
+        planes = entry.value.reshape(-1, *entry.value.shape[-2:]).cpu().float().numpy()
+        planes = _undone(planes, self.steps)
+        planes = planes[:3] if len(planes) > 2 else planes[[0, 0, 0]]
+        shown = np.rint(np.nan_to_num(planes).clip(0, 1) * 255).astype(np.uint8)
+        return np.ascontiguousarray(shown.transpose(1, 2, 0))
+
+
+def _scale_of(column: Sequence[Entry], given: Steps | None) -> _Scale:
+    """One scale for all, so that a darker draw looks darker."""
+    first = column[0]
+    if first.kind == "depth":
+        return _Scale(_stretch(_probes(column)))
+    if first.value.dtype in (torch.uint8, torch.uint16):
+        return _Scale([((torch.iinfo(first.value.dtype).max,), (0.0,))])
+    channels = len(first.value)
+    if given is not None:
+        if not _suits(given, channels):
+            raise ValueError(f"mean and std must have 1 or {channels} values, as the images do.")
+        return _Scale(given)
+    if len(first.look) > 2:
+        others = [entry.look[2] for entry in column if len(entry.look) > 2]
+        steps = [step for step in first.look[2] if all(step in other for other in others)]
+        was_unsigned = first.look[3]
+        if _suits(steps, channels) and (was_unsigned or _fit(_probes(column), steps) is not None):
+            return _Scale(steps)
+    return _guess(_probes(column))
+
+
+def _guess(probes: np.ndarray) -> _Scale:
+    """The known normalization that fills [0, 1] best without leaving it, or else a stretch."""
+    if _fit(probes, ()) is not None:
+        return _Scale(())
+    recent = [look[2] for look in list(latest_looks.values()) if look[0] == "image"]
+    candidates = [steps for steps in (*recent, *_USUAL) if _suits(steps, len(probes))]
+    best = max(candidates, key=lambda steps: _fit(probes, steps) or 0.0)
+    if (_fit(probes, best) or 0.0) < _LEAST_CONTRAST:
+        best = _stretch(probes)
+    return _Scale(best, is_guess=True)
+
+
+def _probes(column: Sequence[Entry]) -> np.ndarray:
+    """A (C, N, 1) grid of the column's pixels, padding left out."""
+    grids = []
+    for entry in column:
+        height, width = entry.extent or entry.value.shape[-2:]
+        stride = max(1, max(height, width) // _MOST_PROBES)
+        grid = entry.value[..., :height:stride, :width:stride].cpu().float().numpy()
+        grids.append(grid.reshape(-1, grid.shape[-2] * grid.shape[-1], 1))
+    return np.concatenate([grid for grid in grids if len(grid) == len(grids[0])], axis=1)
+
+
+def _suits(steps: Steps, channels: int) -> bool:
+    return all(len(values) in (1, channels) for step in steps for values in step)
+
+
+def _undone(planes: np.ndarray, steps: Steps) -> np.ndarray:
+    for step in reversed(steps):
+        scale, offset = (np.array(values, np.float32).reshape(-1, 1, 1) for values in step)
+        planes = (planes - offset) / scale
+    return planes
+
+
+def _range(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, (0.5, 99.5)) if finite.size else (0.0, 1.0)
+    return float(low), float(high)
+
+
+def _fit(probes: np.ndarray, steps: Steps) -> float | None:
+    """How much of [0, 1] the pixels span once `steps` are undone; None if they leave it."""
+    low, high = _range(_undone(probes, steps))
+    return high - low if low >= -_SLACK and high <= 1 + _SLACK else None
+
+
+def _stretch(probes: np.ndarray) -> Steps:
+    low, high = _range(probes)
+    return [((high - low or 1.0,), (low,))]

@@ -11,8 +11,7 @@ from torchvision.transforms.v2 import functional as tvf
 import gpuaug
 from gpuaug import transforms as T
 from gpuaug.diagnosis.drawing import colour_of
-from gpuaug.diagnosis.entries import samples_of
-from gpuaug.diagnosis.panels import caption_of
+from gpuaug.diagnosis.entries import caption_of, samples_of
 from gpuaug.samples.tags import latest_looks
 
 HEIGHT, WIDTH, GAP = 128, 160, 6  # A size that is shown unscaled, and the sheet's margin.

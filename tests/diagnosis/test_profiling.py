@@ -12,7 +12,7 @@ from skimage import io, transform
 from torchvision.transforms import v2
 
 import gpuaug
-from gpuaug.diagnosis import replacements
+from gpuaug.diagnosis import profiling
 
 
 class Calling(torch.utils.data.Dataset):
@@ -130,4 +130,4 @@ def test_streams_errors_and_hooks():
 
 
 def test_every_replacement_exists():
-    assert set(replacements._STEPS.values()) <= set(gpuaug.transforms.__all__)
+    assert set(profiling._STEPS.values()) <= set(gpuaug.transforms.__all__)
