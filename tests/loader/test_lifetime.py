@@ -138,7 +138,8 @@ def test_work_that_outlasts_its_pass_keeps_nothing_alive(leftovers, stage):
             return gpuaug.Image(linger(pixels))
         return gpuaug.transforms.Lambda(linger)(gpuaug.Image(pixels))
 
-    batches = iter(gpuaug.DataLoader(Calls(sample), timeout=120))
+    # With a timeout, fetching has a thread of its own.
+    batches = iter(gpuaug.DataLoader(Calls(sample), timeout=120 * (stage == "fetching")))
     next(batches)
     assert is_busy.wait(60)
     del batches

@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 import gpuaug
 from gpuaug import transforms as T
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.loader import crew
+from gpuaug.loader.rendering import RenderPool
 from tests.loading import waves
 
 
 @pytest.fixture
 def threads_on_device(monkeypatch):
-    names, serve = set(), crew.Crew._serve
+    names, serve = set(), RenderPool._serve
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -30,7 +30,7 @@ def threads_on_device(monkeypatch):
         with Watch():
             serve(*arguments)
 
-    monkeypatch.setattr(crew.Crew, "_serve", serve_watched)
+    monkeypatch.setattr(RenderPool, "_serve", serve_watched)
     with Watch():
         yield names
 
