@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpuaug._errors import GpuaugWarning, SampleError
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.failures import Failure
+from gpuaug.loader.resume.position import Position
 from gpuaug.plan.draws import Draws
 from gpuaug.samples.collate import Sample
 
@@ -23,7 +24,7 @@ class Row(NamedTuple):
     sample: Sample
 
 
-class Skipped:
+class SkippedSamples:
     """The samples that a loader went on without, each listed once however often it is met."""
 
     def __init__(self) -> None:
@@ -45,20 +46,17 @@ class Skipped:
         warnings.warn(message, GpuaugWarning, stacklevel=2)
 
 
-class Triage:
-    """One pass's handling of bad samples.
+class ErrorPolicy:
+    """One pass's handling of bad samples."""
 
-    `refills` tells whether a batch left with no sample must be made anew, as it must where ranks
-    have to take equal steps.
-    """
-
-    def __init__(self, on_error: str, skipped: Skipped, refills: bool) -> None:
-        self._on_error, self._skipped, self._refills = on_error, skipped, refills
-        self._has_succeeded = False
+    def __init__(self, on_error: str, skipped: SkippedSamples, position: Position) -> None:
+        self._on_error, self._skipped = on_error, skipped
+        # A batch left with no sample is made anew where ranks have to take equal steps.
+        self._refills, self._has_succeeded = position.ranks > 1, position.is_begun
         self._in_a_row = 0
         self._last: SampleError | None = None
 
-    def note_success(self) -> None:
+    def _note_success(self) -> None:
         self._has_succeeded, self._in_a_row = True, 0
 
     def rows_of(self, batch: Batch) -> list[Row | None]:
@@ -68,20 +66,20 @@ class Triage:
         if fetched.error is not None:
             raise fetched.error
         if fetched.is_collated:
-            self.note_success()
+            self._note_success()
             return []
         batch.hand_over()
         rows: list[Row | None] = list(map(Row, fetched.indices, batch.samples))
         for row in sorted(fetched.failures):
-            self._excuse(fetched.failures[row], fetched.indices[row])
+            self._skip_or_raise(fetched.failures[row], fetched.indices[row])
             rows[row] = None
         if any(rows):
-            self.note_success()
+            self._note_success()
         elif self._in_a_row >= _MOST_IN_A_ROW:
-            raise self._hopeless(f"{self._in_a_row} samples in a row have failed")
+            raise self._too_many_failures(f"{self._in_a_row} samples in a row have failed")
         return rows
 
-    def _excuse(self, failure: Failure, index: Any) -> None:
+    def _skip_or_raise(self, failure: Failure, index: Any) -> None:
         if self._on_error == "raise" or not failure.is_skippable:
             raise failure.error(index, _HINT * failure.is_skippable) from failure.cause
         self._in_a_row += 1
@@ -112,13 +110,15 @@ class Triage:
             finally:
                 spare.release()
         if not all(rows):
-            raise self._hopeless(f"No sample to stand in was found in {_MOST_ROUNDS} tries")
+            raise self._too_many_failures(
+                f"No sample to stand in was found in {_MOST_ROUNDS} tries"
+            )
 
     def end_pass(self) -> None:
         if self._last is not None and not self._has_succeeded:
-            raise self._hopeless("Every sample of this pass has failed")
+            raise self._too_many_failures("Every sample of this pass has failed")
 
-    def _hopeless(self, what: str) -> SampleError:
+    def _too_many_failures(self, what: str) -> SampleError:
         last, self._last = self._last, None
         assert last is not None
         return SampleError(

@@ -13,14 +13,11 @@ import torch
 
 from gpuaug.backends.base import BatchWork
 from gpuaug.loader.failures import failure_of
-from gpuaug.loader.resume.order import Drawn
-from gpuaug.loader.workers.fetching import Fetched, FetchOrder
+from gpuaug.loader.resume.order import IndexBatch
+from gpuaug.loader.workers.fetching import Fetched, FetchRequest
 from gpuaug.samples.columns import Table
 from gpuaug.samples.jobs import Results
 from gpuaug.storage.store import Request, Store, name_of
-
-Bell = SimpleQueue[None]
-"""Rung by any thread that has moved a batch on, to wake the iterating thread."""
 
 
 def requests_for(table: Table, position: int, store: Store) -> dict[Hashable, Request]:
@@ -28,7 +25,7 @@ def requests_for(table: Table, position: int, store: Store) -> dict[Hashable, Re
 
 
 class Batch:
-    """A feed sets `fetched`, and the render pool `is_done`. The iterating thread does the rest."""
+    """A feed sets `fetched`, and the render pool `is_done`. Both then put to `wakeups`."""
 
     work: BatchWork | None = None
     fetched: Fetched | None = None
@@ -37,8 +34,10 @@ class Batch:
     serial = _open_tasks = 0
     finish_seconds = collate_seconds = 0.0
 
-    def __init__(self, drawn: Drawn, order: FetchOrder, bell: Bell) -> None:
-        self.drawn, self.order, self.bell = drawn, order, bell
+    def __init__(
+        self, drawn: IndexBatch, request: FetchRequest, wakeups: SimpleQueue[None]
+    ) -> None:
+        self.drawn, self.request, self.wakeups = drawn, request, wakeups
         self.samples: list[Any] = []
         """Each row's table and position in it, or None where the dataset failed."""
         self.requests: list[dict[Hashable, Request] | None] = []
@@ -56,7 +55,7 @@ class Batch:
                 self.samples[row] = table, position
         self.fetched = fetched
         self.drop_errors_if_released(fetched)
-        self.bell.put(None)
+        self.wakeups.put(None)
 
     def count_tasks(self, change: int) -> int:
         """How many of its tasks are not yet done."""

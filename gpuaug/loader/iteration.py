@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import functools
-import os
+import warnings
 from time import perf_counter
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import torch
 from torch.utils import data
+from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gpuaug._errors import StallError
-from gpuaug.loader import pinning
-from gpuaug.loader.arguments import Arguments, recipe_of
-from gpuaug.loader.bad_samples import Row, Triage, repeat_good_rows
+from gpuaug.loader.bad_samples import ErrorPolicy, Row, repeat_good_rows
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.pipeline import Pipeline
-from gpuaug.loader.resume.order import Order
 from gpuaug.loader.resume.position import Position
-from gpuaug.loader.session import Session
-from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS
-from gpuaug.loader.workers import datapipes
-from gpuaug.loader.workers.feeds import Feed, LocalFeed
-from gpuaug.loader.workers.pool import PoolFeed
-from gpuaug.plan.draws import Draws, nested_scope
+from gpuaug.loader.threads import BRIEF_SECONDS
+from gpuaug.plan.draws import nested_scope
+from gpuaug.samples import nest
 from gpuaug.samples.collate import collate, filled
+
+if TYPE_CHECKING:
+    from gpuaug.loader import DataLoader
 
 _EMPTIED: Any = object()
 
@@ -35,44 +34,20 @@ class Pass(_BaseDataLoaderIter):
     It uses nothing of its base, by which trainers recognise an iterator that cannot be pickled.
     """
 
-    _pipeline: Pipeline | None = None
-
-    def __init__(self, loader: Arguments, session: Session, position: Position) -> None:
-        self._loader, self._session, self._position = loader, session, position
-        self._recipe = recipe_of(loader)
-        self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
-        self._pins = loader.pin_memory and pinning.can_pin()
-        self._process = os.getpid()
+    def __init__(self, loader: DataLoader, position: Position) -> None:
+        self._loader, self._session, self._position = loader, loader._session, position
+        self._pins = loader.pin_memory and _can_pin()
         self._is_finished = False
         self._left_at: float | None = None
         self._unmarked: tuple[int, int] | None = None
-        feed = self._open_feed()
-        self._triage = Triage(loader.on_error, self._session.skipped, refills=position.ranks > 1)
-        if position.is_begun:
-            self._triage.note_success()
-        unseen = position.batches if self._is_iterable else 0
-        self._pipeline = Pipeline(loader, session, self._order, feed, unseen)
+        self._pipeline = Pipeline(loader, position)
+        self._order = self._pipeline.order
+        self._policy = ErrorPolicy(loader.on_error, self._session.skipped, position)
         try:
             self._pipeline.fill()
         except BaseException:
-            self.close(patience=BRIEF_SECONDS)
+            self._pipeline.close(BRIEF_SECONDS)
             raise
-
-    def _open_feed(self) -> Feed:
-        loader, position = self._loader, self._position
-        given = None if position.seed is None else f"{position.seed}/{position.epoch}".encode()
-        pipe_seed = datapipes.shared_seed(loader, Draws(given).seed() if given else None)
-        self._order = Order(loader, position)
-        if not loader.num_workers:
-            datapipes.seed_pipe(loader.dataset, pipe_seed)
-            datapipes.shard(loader.dataset, position.ranks, position.rank)
-            return LocalFeed(self._recipe, in_background=loader.timeout > 0)
-        if not loader.prefetch_factor:
-            raise ValueError("prefetch_factor must be greater than 0 when there are workers.")
-        pool = self._session.pool(loader, self._recipe, position)
-        return PoolFeed(
-            pool, loader.persistent_workers, loader.prefetch_factor, loader.in_order, pipe_seed
-        )
 
     def __iter__(self) -> Self:
         return self
@@ -82,7 +57,7 @@ class Pass(_BaseDataLoaderIter):
 
     def __next__(self) -> Any:
         pipeline, asked_at = self._pipeline, perf_counter()
-        if pipeline is None:
+        if pipeline.is_closed:
             self._refuse()
         self._session.unused = None
         pipeline.start_clock(asked_at)
@@ -97,7 +72,7 @@ class Pass(_BaseDataLoaderIter):
                 if result is not _EMPTIED:
                     return result
         except (KeyboardInterrupt, SystemExit, StallError):
-            self.close(patience=BRIEF_SECONDS)
+            pipeline.close(BRIEF_SECONDS)
             raise
         finally:
             pipeline.stop_clock()
@@ -106,25 +81,27 @@ class Pass(_BaseDataLoaderIter):
         try:
             batch = pipeline.take()
         except Exception:  # A stall, a lost worker or no backend: no later batch can come.
-            self.close(patience=BRIEF_SECONDS)
+            pipeline.close(BRIEF_SECONDS)
             raise
         if batch is None:
-            was_open = self._pipeline is not None
-            self.close()
-            if was_open:
-                self._triage.end_pass()
+            if not pipeline.is_closed:
+                pipeline.close()
+                self._policy.end_pass()
                 self._is_finished = True
-                self._session.finish(self._position)
+                self._session.finished = self._position
+                if self._session.current is self._position:
+                    self._session.current = None
             self._refuse()
         # A batch that raises counts as taken only if the user goes on, so a resume retries it.
-        number = self._position.batches if self._is_iterable else batch.drawn.number
+        number = self._position.batches if self._order.is_iterable else batch.drawn.number
         self._unmarked = (number, batch.drawn.checksum) if number >= 0 else None
+        pipeline.has_raised = number >= 0
         return batch
 
     def _mark_taken(self) -> None:
         if self._unmarked is not None:
             self._position.take(*self._unmarked)
-            self._unmarked = None
+            self._unmarked, self._pipeline.has_raised = None, False
 
     def _deliver(self, pipeline: Pipeline, batch: Batch, asked_at: float) -> Any:
         rows = self._good_rows(pipeline, batch)
@@ -137,7 +114,7 @@ class Pass(_BaseDataLoaderIter):
             if self._loader.batch_transform is not None:
                 result = self._loader.batch_transform(result)
             if self._pins:  # Last, since a pinned copy has none of the tags that mixers read.
-                result = pinning.pinned(result)
+                result = _pinned(result)
         collating = perf_counter() - began + batch.collate_seconds
         step = None if self._left_at is None else asked_at - self._left_at
         # Last, so that the threads that this wakes do not contend with the steps above.
@@ -153,23 +130,23 @@ class Pass(_BaseDataLoaderIter):
         return batch.fetched.keys[0] if batch.fetched.keys else self._order.key
 
     def _good_rows(self, pipeline: Pipeline, batch: Batch) -> list[Row]:
-        rows = self._triage.rows_of(batch)
-        if rows and self._triage.wants_more(rows):
-            if self._is_iterable:
+        rows = self._policy.rows_of(batch)
+        if rows and self._policy.wants_more(rows):
+            if self._order.is_iterable:
                 rows = repeat_good_rows(rows)
             else:
                 stand_ins, key = self._order.stand_ins(batch.drawn), self._key_of(batch) + b"/spare"
-                self._triage.replace(rows, stand_ins, key, functools.partial(pipeline.spare, batch))
+                self._policy.replace(rows, stand_ins, key, functools.partial(pipeline.spare, batch))
         return [row for row in rows if row]
 
     def _collate(self, rows: list[Row]) -> Any:
         indices, samples = zip(*rows, strict=True)
-        recipe = self._recipe
-        if not recipe.is_batched:
-            return recipe.collate_fn(filled(samples[0]))
-        if recipe.collate_fn is data.default_collate:
-            return collate(samples, indices, self._loader.memory_format)
-        return recipe.collate_fn([filled(sample) for sample in samples])
+        loader = self._loader
+        if not loader._auto_collation:
+            return loader.collate_fn(filled(samples[0]))
+        if loader.collate_fn is data.default_collate:
+            return collate(samples, indices, loader.memory_format)
+        return loader.collate_fn([filled(sample) for sample in samples])
 
     def _refuse(self) -> NoReturn:
         if self._is_finished:
@@ -179,20 +156,33 @@ class Pass(_BaseDataLoaderIter):
             "Iterate over the loader again to start another."
         )
 
-    @property
-    def has_raised(self) -> bool:
-        """Whether the last batch that was asked for ended in an error."""
-        return self._unmarked is not None
+    def close(self) -> None:
+        if hasattr(self, "_pipeline"):  # Opening the pass may have failed.
+            self._pipeline.close()
 
-    def close(self, patience: float = PATIENCE_SECONDS) -> None:
-        pipeline, self._pipeline = self._pipeline, None
-        if pipeline is not None and self._process == os.getpid():
-            pipeline.close(patience)
-            self._session.leave(self)
-
-    def __del__(self) -> None:
-        if self._pipeline is not None:
-            self.close()
+    __del__ = close
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A pass cannot be pickled. Save loader.state_dict() instead.")
+
+
+def _can_pin() -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":
+        warnings.warn(
+            "'pin_memory' argument is set as true but no accelerator is found that supports it, "
+            "so pinned memory won't be used.",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def _pinned(node: Any) -> Any:
+    if isinstance(node, torch.Tensor):
+        return node.pin_memory() if node.is_cpu else node
+    found = None if hasattr(node, "pin_memory") else nest.entries(node)
+    if found is None:
+        return pin_memory(node)
+    keys, values = found
+    return nest.rebuild(node, keys, [_pinned(value) for value in values])

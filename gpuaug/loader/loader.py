@@ -15,7 +15,6 @@ from torch.utils import data
 from gpuaug._errors import SampleError, warn_once
 from gpuaug.backends.choice import BACKENDS
 from gpuaug.loader import trainers
-from gpuaug.loader.arguments import Arguments
 from gpuaug.loader.iteration import Pass
 from gpuaug.loader.monitor.explain import explain
 from gpuaug.loader.monitor.stats import Stats, summarise
@@ -23,8 +22,10 @@ from gpuaug.loader.resume import randomness
 from gpuaug.loader.resume.order import generators_of, samplers_of
 from gpuaug.loader.resume.position import Position, check_same, from_state, to_state
 from gpuaug.loader.session import Session
+from gpuaug.loader.workers.fetching import FetchOptions
 from gpuaug.samples.columns import Marks
 from gpuaug.storage.cache.settings import Cache, as_cache
+from gpuaug.storage.store import Counters
 from gpuaug.transforms.containers import as_transform
 
 T_co = TypeVar("T_co", covariant=True)
@@ -37,7 +38,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class DataLoader(Arguments[T_co]):
+class DataLoader(data.DataLoader[T_co]):
     """torch's DataLoader, which also decodes and augments the leaves of its samples.
 
     It takes all of torch's arguments, with their meanings, and these:
@@ -125,7 +126,7 @@ class DataLoader(Arguments[T_co]):
 
     def __iter__(self) -> Pass:
         session = self._session
-        for earlier in list(session.passes):
+        for earlier in list(session.pipelines):
             if earlier.has_raised:  # In a notebook, its traceback would keep it for good.
                 earlier.close()
         position = session.unused or session.upcoming
@@ -134,18 +135,17 @@ class DataLoader(Arguments[T_co]):
             position.base_seed = position.base_seed or session.kept_seed
         session.current, session.upcoming = position, Position(position.epoch + 1)
         session.recorder.workers = self.num_workers
-        begun = Pass(self, session, position)
-        session.passes.add(begun)
-        self._mind_repeated_order(position)
+        begun = Pass(self, position)
+        self._warn_of_repeated_order(position)
         return begun
 
-    def _mind_repeated_order(self, position: Position) -> None:
+    def _warn_of_repeated_order(self, position: Position) -> None:
         finished = self._session.finished
-        shuffles = any(
+        if finished is None or finished.epoch + 1 != position.epoch:
+            return
+        if finished.sampler_epoch == position.sampler_epoch and any(
             isinstance(s, data.DistributedSampler) and s.shuffle for s in samplers_of(self)
-        )
-        is_next = finished is not None and finished.epoch + 1 == position.epoch
-        if shuffles and finished and is_next and finished.sampler_epoch == position.sampler_epoch:
+        ):
             warn_once(
                 "The DistributedSampler gives the same order as in the last epoch. Call "
                 "loader.set_epoch(epoch) before each one."
@@ -169,6 +169,12 @@ class DataLoader(Arguments[T_co]):
             told, position = position.sampler_epoch, self._before_next_pass()
             position.sampler_epoch = None if told is None else told + 1
         return to_state(self._with_generators(position), self._shape())
+
+    def _fetch_options(self) -> FetchOptions:
+        batching = self.collate_fn, self._auto_collation, self.drop_last
+        return FetchOptions(
+            self.dataset, self.leaves, *batching, self.transform is not None, self.on_error
+        )
 
     def _before_next_pass(self) -> Position:
         upcoming = self._session.upcoming
@@ -212,14 +218,16 @@ class DataLoader(Arguments[T_co]):
 
     def stats(self) -> Stats:
         """Where the time has gone so far, with the bottleneck and what to do about it."""
-        return summarise(self._session.recorder, self._session.counters(), len(self.skipped))
+        store = self._session.store
+        counters = store.counters() if store else Counters()
+        return summarise(self._session.recorder, counters, len(self.skipped))
 
     def explain(self) -> str:
         """Which backend and device run which steps, what was fused, and why anything fell back.
 
         It fetches one sample in this process, and leaves the run as it was.
         """
-        return explain(self, self._session)
+        return explain(self)
 
     def close(self) -> None:
         """End every pass, thread and worker, and free the caches. The loader can be used again."""

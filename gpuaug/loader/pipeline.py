@@ -4,35 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils import data
 
 from gpuaug._errors import BackendUnavailable, StallError
 from gpuaug.backends.choice import resolve_device
 from gpuaug.device.streams import queued_work
-from gpuaug.loader.arguments import Arguments
-from gpuaug.loader.batch import Batch, Bell
+from gpuaug.loader.batch import Batch
 from gpuaug.loader.monitor.watchdog import Watchdog, what_is_stuck
 from gpuaug.loader.rendering import RenderPool
-from gpuaug.loader.resume.order import Drawn, Order
-from gpuaug.loader.session import Session
-from gpuaug.loader.threads import Hold
-from gpuaug.loader.workers.feeds import Feed
-from gpuaug.loader.workers.fetching import Fetched, FetchOrder
+from gpuaug.loader.resume.order import IndexBatch, Order, is_distributed
+from gpuaug.loader.resume.position import Position
+from gpuaug.loader.threads import PATIENCE_SECONDS, ThreadPause
+from gpuaug.loader.workers.feeds import Feed, LocalFeed, PoolFeed
+from gpuaug.loader.workers.fetching import Fetched, FetchRequest, shard_pipe
+from gpuaug.plan.draws import Draws
+from gpuaug.storage.store import Store
 from gpuaug.transforms.containers import as_transform
+
+if TYPE_CHECKING:
+    from gpuaug.loader import DataLoader
 
 _USUAL_PREFETCH = 2
 _CHECK_SECONDS = 0.1
 _QUICK_FETCH_SECONDS, _EXTRA_QUICK_FETCHES = 0.0005, 5
 
 
-def _work_before_the_pass(loader: Arguments) -> list[torch.cuda.Event]:
+def _work_before_the_pass(loader: DataLoader) -> list[torch.cuda.Event]:
     if torch.cuda.is_initialized():
         # A bad device is reported by the first batch that needs it.
         with contextlib.suppress(BackendUnavailable):
@@ -40,19 +45,40 @@ def _work_before_the_pass(loader: Arguments) -> list[torch.cuda.Event]:
     return []
 
 
+def _pipe_seed(loader: DataLoader, position: Position) -> int | None:
+    """The seed by which every worker and rank shuffles a DataPipe alike."""
+    if not isinstance(loader.dataset, data.IterDataPipe):
+        return None
+    if position.seed is not None:
+        return Draws(f"{position.seed}/{position.epoch}".encode()).seed()
+    group = torch.distributed.new_group(backend="gloo") if is_distributed() else None
+    return int(data.dataloader._share_dist_seed(loader.generator, group))
+
+
+def _open_feed(loader: DataLoader, position: Position, pipe_seed: int | None) -> Feed:
+    if not loader.num_workers:
+        shard_pipe(loader.dataset, position.ranks, position.rank)
+        return LocalFeed(loader._fetch_options(), pipe_seed, in_background=loader.timeout > 0)
+    if not loader.prefetch_factor:
+        raise ValueError("prefetch_factor must be greater than 0 when there are workers.")
+    pool, is_kept = loader._session.pool(loader, position), loader.persistent_workers
+    return PoolFeed(pool, is_kept, loader.prefetch_factor, loader.in_order, pipe_seed)
+
+
 class Pipeline:
-    """Runs on the iterating thread. Feeds and renderers only ring the bell, so there are no locks.
+    """Runs on the iterating thread. Feeds and renderers only wake it, so there are no locks."""
 
-    `unseen` is the number of an iterable dataset's batches to fetch and drop, after a resume.
-    """
+    is_closed = has_raised = False
 
-    def __init__(
-        self, loader: Arguments, session: Session, order: Order, feed: Feed, unseen: int
-    ) -> None:
-        self._loader, self._order, self._feed, self._unseen = loader, order, feed, unseen
-        self._session = session
+    def __init__(self, loader: DataLoader, position: Position) -> None:
+        self._loader, self._session, self._process = loader, loader._session, os.getpid()
+        pipe_seed = _pipe_seed(loader, position)
+        self.order = Order(loader, position)
+        self._feed = _open_feed(loader, position, pipe_seed)
+        # After a resume, a stream's first batches are fetched and dropped.
+        self._unseen = position.batches if self.order.is_iterable else 0
         self._in_order = loader.in_order or not loader.num_workers
-        self._bell: Bell = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._pending: list[Batch] = []
         self._renderers: RenderPool | None = None
         self._is_exhausted = False
@@ -63,6 +89,12 @@ class Pipeline:
         self._thread = threading.get_ident()
         self._after = _work_before_the_pass(loader)
         self._watchdog = Watchdog(loader.stall_warning, self._what_is_stuck)
+        self._session.pipelines.add(self)
+
+    @property
+    def _store(self) -> Store:
+        assert self._session.store is not None
+        return self._session.store
 
     def start_clock(self, now: float) -> None:
         self._watchdog.waiting_since, self._thread = now, threading.get_ident()
@@ -81,9 +113,9 @@ class Pipeline:
     def refill(self, step: float) -> None:
         """`fill`, just before a batch is handed to a user whose last step took `step` seconds."""
         is_ahead = all(batch.is_done for batch in self._pending if batch.is_started)
-        if self._renderers and is_ahead and step > 4 * Hold.SECONDS:
-            self._renderers.hold.begin()
-            self._feed.hold.begin()
+        if self._renderers and is_ahead and step > 4 * ThreadPause.SECONDS:
+            self._renderers.pause.begin()
+            self._feed.pause.begin()
             last = self._pending[-1].fetched if self._pending else None
             is_quick = last is not None and last.seconds < _QUICK_FETCH_SECONDS
             if is_quick and not self._loader.num_workers and len(self._pending) < self._wanted():
@@ -93,22 +125,24 @@ class Pipeline:
 
     def _wanted(self) -> int:
         ahead = self._render_depth
-        if self._files_per_batch and (files := self._session.wanted_ahead):
+        if self._files_per_batch and (files := self._store.wanted_ahead):
             ahead = max(ahead, 1 + math.ceil(files / self._files_per_batch))
         return ahead + self._feed.depth
 
     def _draw(self) -> None:
         try:
-            drawn = self._order.draw()
+            drawn = self.order.draw()
         except Exception as error:  # The batches before it are still the user's.
-            batch = Batch(Drawn(-1, 0, (), 0), FetchOrder((), b""), self._bell)
+            batch = Batch(IndexBatch(-1, 0, (), 0), FetchRequest((), b""), self._wakeups)
             batch.fetched, self._is_exhausted = Fetched(error=error), True
             self._pending.append(batch)
             return
         if drawn is None:
             self._is_exhausted = True
             return
-        batch = Batch(drawn, FetchOrder(drawn.indices, self._order.key, drawn.start), self._bell)
+        batch = Batch(
+            drawn, FetchRequest(drawn.indices, self.order.key, drawn.start), self._wakeups
+        )
         self._pending.append(batch)
         self._feed.submit(batch)
 
@@ -139,7 +173,7 @@ class Pipeline:
             return
         renderers = self._renderers or self._start_renderers()
         if not batch.is_requested:
-            files = batch.request_files(self._session.store)
+            files = batch.request_files(self._store)
             self._files_per_batch = max(self._files_per_batch, files)
         if not self._render_depth:
             # Small batches need more of them to give every thread something to do.
@@ -155,21 +189,21 @@ class Pipeline:
         # On a device, collating belongs on the stream that is current when the batch is asked for.
         collates = (
             backend.device.type == "cpu"
-            and loader.collate_fn is default_collate
+            and loader.collate_fn is data.default_collate
             and loader._auto_collation
         )
-        session, collates_to = self._session, loader.memory_format if collates else None
+        collates_to = loader.memory_format if collates else None
         self._renderers = RenderPool(
-            backend, session.store, transform, loader.dtype, collates_to, self._after
+            backend, self._store, transform, loader.dtype, collates_to, self._after
         )
-        self._renderers.start_threads(session.threads)
+        self._renderers.start_threads(self._session.recorder.threads)
         self._deadline += perf_counter() - began  # Loading a backend is no stall.
         return self._renderers
 
     def take(self) -> Batch | None:
         """Wait for the next batch to be done. It is then the caller's to release."""
         while True:
-            self._silence()
+            self._clear_wakeups()
             self.fill(at_least=1)
             if not self._pending:
                 return None
@@ -181,27 +215,27 @@ class Pipeline:
 
     def spare(self, for_batch: Batch, indices: Sequence[Any], key: bytes) -> Batch:
         """Fetch and render some samples outside the sampler's order."""
-        batch = Batch(for_batch.drawn, FetchOrder(indices, key, is_spare=True), self._bell)
+        batch = Batch(for_batch.drawn, FetchRequest(indices, key, is_spare=True), self._wakeups)
         batch.worker = for_batch.worker
         self._feed.submit(batch)
         while True:
-            self._silence()
+            self._clear_wakeups()
             if batch.fetched is not None and not batch.is_started:
                 self._admit(batch, batch.fetched, 0)
             if batch.is_done:
                 return batch
             self._wait(batch)
 
-    def _silence(self) -> None:
-        """Forget past rings, just before looking at what they were about."""
-        while not self._bell.empty():
-            self._bell.get()
+    def _clear_wakeups(self) -> None:
+        """Forget past wake-ups, just before looking at what they were about."""
+        while not self._wakeups.empty():
+            self._wakeups.get()
 
     def _wait(self, batch: Batch) -> None:
         self._awaited = batch
         if self._renderers:
-            self._renderers.hold.end()
-            self._feed.hold.end()
+            self._renderers.pause.end()
+            self._feed.pause.end()
         if batch.fetched is None:
             self._feed.check()
         began = perf_counter()
@@ -212,7 +246,7 @@ class Pipeline:
                 + self._what_is_stuck()
             )
         with contextlib.suppress(Empty):
-            self._bell.get(timeout=min(left, _CHECK_SECONDS))
+            self._wakeups.get(timeout=min(left, _CHECK_SECONDS))
         if self._loader.timeout and self._renderers and self._renderers.is_compiling():
             self._deadline += perf_counter() - began
 
@@ -222,8 +256,10 @@ class Pipeline:
             batch, self._feed, self._renderers.threads if self._renderers else (), self._thread
         )
 
-    def close(self, patience: float) -> None:
-        self._is_exhausted = True
+    def close(self, patience: float = PATIENCE_SECONDS) -> None:
+        if self.is_closed or self._process != os.getpid():
+            return
+        self.is_closed = self._is_exhausted = True
         self._watchdog.close()
         if self._renderers is not None:
             self._renderers.stop()
@@ -233,4 +269,6 @@ class Pipeline:
         self._feed.close(patience)
         if self._renderers is not None:
             self._renderers.join(patience)
-        self._bell.put(None)
+        self._renderers = None
+        self._wakeups.put(None)
+        self._session.leave(self)

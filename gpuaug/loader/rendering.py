@@ -6,6 +6,7 @@ import contextlib
 import heapq
 import itertools
 import math
+import os
 import threading
 import time
 import weakref
@@ -16,12 +17,14 @@ from time import perf_counter
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from gpuaug._machine import keep_torch_on_this_thread
+from gpuaug._machine import keep_torch_on_this_thread, ranks_on_this_machine, usable_cores
 from gpuaug.backends.base import Backend
 from gpuaug.codecs.types import Opened
 from gpuaug.loader.batch import Batch, requests_for
-from gpuaug.loader.threads import Hold, is_compiling, join_all, start_thread
+from gpuaug.loader.resume.order import is_distributed
+from gpuaug.loader.threads import ThreadPause, is_compiling, join_all, start_thread
 from gpuaug.plan.rows import groups, in_tables, picked
 from gpuaug.samples.collate import collate
 from gpuaug.samples.columns import Table
@@ -38,8 +41,25 @@ _READ_PIXELS = 2**26
 # A run of this many pixels takes some milliseconds, which dwarfs the Python around it.
 _RUN_PIXELS = 2**20
 _COSTLY_ROWS = 8
+# Past this, the threads' own Python under the GIL costs more than another core gives.
+_MOST_THREADS = 32
 
 _pools: weakref.WeakSet[RenderPool] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # A child has none of their threads.
+    os.register_at_fork(after_in_child=_pools.clear)
+
+
+def thread_count() -> int:
+    """How many threads this rank gives to decoding and augmenting."""
+    if chosen := os.environ.get("GPUAUG_THREADS"):
+        if not chosen.isdigit() or int(chosen) < 1:
+            raise ValueError(f"GPUAUG_THREADS must be a whole number above 0, not {chosen!r}.")
+        return int(chosen)
+    neighbours = ranks_on_this_machine()
+    if neighbours == 1 and is_distributed() and "LOCAL_WORLD_SIZE" not in os.environ:
+        # Lightning and torch.multiprocessing.spawn give no count. Take it to be a rank a card.
+        neighbours = min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
+    return max(1, min(_MOST_THREADS, usable_cores() // neighbours))
 
 
 class RenderThread:
@@ -75,7 +95,7 @@ class RenderPool:
     ) -> None:
         self._backend, self._store, self._collates_to = backend, store, collates_to
         self._transform, self._dtype, self._after = transform, dtype, after
-        self.hold = Hold()
+        self.pause = ThreadPause()
         self._planning_lock = threading.Lock()
         # No PriorityQueue: the garbage collector may close a pass while its lock is held.
         self._tasks: list[tuple[int, int, int, Batch, Sequence[int], Task]] = []
@@ -121,7 +141,7 @@ class RenderPool:
     def _serve(self, own: RenderThread) -> None:
         keep_torch_on_this_thread()
         while self._tokens.get() and not self._is_closed:
-            self.hold.sit_out()
+            self.pause.wait()
             with own.busy:
                 self._run(own, *heapq.heappop(self._tasks)[3:])
                 own.batch = own.reading = None
@@ -220,7 +240,7 @@ class RenderPool:
         except BaseException as error:
             fetched.error = error
         batch.finish_seconds = (finished := perf_counter()) - began
-        is_whole = not (fetched.failures or fetched.error or batch.order.is_spare)
+        is_whole = not (fetched.failures or fetched.error or batch.request.is_spare)
         if self._collates_to is not None and is_whole:
             # Whatever fails here fails again on the iterating thread, which reports it.
             with contextlib.suppress(Exception):
@@ -229,7 +249,7 @@ class RenderPool:
                 batch.results.clear()
             batch.collate_seconds = perf_counter() - finished
         batch.is_done = True
-        batch.bell.put(None)
+        batch.wakeups.put(None)
 
     def is_compiling(self) -> bool:
         return any(is_compiling(own.thread.ident) for own in self.threads)
@@ -264,15 +284,10 @@ def _render(jobs: list[Job], own: RenderThread) -> None:
 
 @contextlib.contextmanager
 def rendering_paused() -> Iterator[None]:
-    """Hold every pool between tasks, so that a fork copies no lock in a held state."""
+    """ThreadPause every pool between tasks, so that a fork copies no lock in a held state."""
     deadline = time.monotonic() + _LONGEST_PAUSE_SECONDS
     with contextlib.ExitStack() as held:
         for own in [own for pool in list(_pools) for own in pool.threads]:
             if own.busy.acquire(timeout=max(0.0, deadline - time.monotonic())):
                 held.callback(own.busy.release)
         yield
-
-
-def forget_pools() -> None:
-    """In a forked child, which has none of their threads."""
-    _pools.clear()

@@ -47,7 +47,7 @@ def is_compiling(thread: int | None) -> bool:
     return False
 
 
-class Hold:
+class ThreadPause:
     """Keeps background threads back for the moment in which a batch is handed to the user.
 
     One that woke then would take the GIL, or the core, and the user would wait to get it back.
@@ -64,6 +64,6 @@ class Hold:
     def end(self) -> None:
         self.until = 0.0
 
-    def sit_out(self) -> None:
+    def wait(self) -> None:
         if self.until and (early := self.until - time.perf_counter()) > 0:
             time.sleep(early)

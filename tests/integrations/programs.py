@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch.utils.data import DistributedSampler
 
 import gpuaug
-from gpuaug.loader.resume.ranks import thread_count
+from gpuaug.loader.rendering import thread_count
 from tests.loader.helpers import AUGMENT, Noise
 
 

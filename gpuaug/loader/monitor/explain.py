@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
 from gpuaug.backends.base import Backend
-from gpuaug.loader.arguments import Arguments, recipe_of
 from gpuaug.loader.failures import failure_of
 from gpuaug.loader.monitor.display import Text
 from gpuaug.loader.resume import randomness
 from gpuaug.loader.resume.order import generators_of
-from gpuaug.loader.session import Session
-from gpuaug.loader.workers.fetching import NO_ROW, Fetched, Fetcher, FetchOrder
+from gpuaug.loader.workers.fetching import NO_ROW, Fetched, Fetcher, FetchRequest
 from gpuaug.plan.ops import ArrayForm, Barrier, Cast, Colour, Op, Present, Warp
 from gpuaug.plan.passes import COPY, SAMPLINGS, Programs
 from gpuaug.samples import nest
@@ -25,36 +22,28 @@ from gpuaug.samples.planning import Planner
 from gpuaug.samples.tracks import Track
 from gpuaug.transforms.containers import as_transform
 
+if TYPE_CHECKING:
+    from gpuaug.loader import DataLoader
+
 _MOST_TRIED = 8
 
 
-def explain(loader: Arguments, session: Session) -> Text:
+def explain(loader: DataLoader) -> Text:
     workers = loader.num_workers
     lines = [f"__getitem__ runs in {f'{workers} worker(s)' if workers else 'this process'}."]
-    with _generators_kept(loader):
+    # Looking at a sample must not change the run.
+    with randomness.preserved((randomness.GLOBAL_SOURCES | generators_of(loader)).values()):
         fetched = _one_sample(loader)
         if fetched is None:
             lines.append("The dataset is empty.")
         elif not fetched.has_leaves:
             lines.append("Its samples have no leaves, so no backend runs: batches are torch's.")
         else:
-            lines += _rendering(loader, session, fetched)
+            lines += _rendering(loader, fetched)
     return Text("\n".join(lines))
 
 
-@contextlib.contextmanager
-def _generators_kept(loader: Arguments) -> Iterator[None]:
-    """Looking at a sample must not change the run."""
-    sources = (randomness.GLOBAL_SOURCES | generators_of(loader)).values()
-    states = [source.read() for source in sources]
-    try:
-        yield
-    finally:
-        for source, state in zip(sources, states, strict=True):
-            source.write(state)
-
-
-def _candidates(loader: Arguments) -> Iterator[Any]:
+def _candidates(loader: DataLoader) -> Iterator[Any]:
     if isinstance(loader.dataset, data.IterableDataset):
         yield None
         return
@@ -65,12 +54,12 @@ def _candidates(loader: Arguments) -> Iterator[Any]:
         yield from entry if loader._auto_collation else [entry]
 
 
-def _one_sample(loader: Arguments) -> Fetched | None:
+def _one_sample(loader: DataLoader) -> Fetched | None:
     """The first sample that can be fetched."""
-    fetcher = Fetcher(recipe_of(loader)._replace(drop_last=False), [NO_ROW])
+    fetcher = Fetcher(loader._fetch_options()._replace(drop_last=False), [NO_ROW])
     fetched = None
     for index in _candidates(loader):
-        fetched = fetcher.fetch(FetchOrder([index], b"explain/", is_spare=True))
+        fetched = fetcher.fetch(FetchRequest([index], b"explain/", is_spare=True))
         if fetched.error is not None:
             raise fetched.error
         if not fetched.failures:
@@ -80,8 +69,8 @@ def _one_sample(loader: Arguments) -> Fetched | None:
     return None
 
 
-def _rendering(loader: Arguments, session: Session, fetched: Fetched) -> Iterator[str]:
-    backend = session.open(loader)
+def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
+    backend = loader._session.open(loader)
     table, index = fetched.tables[0], fetched.indices[0]
     table.results, planner = Results(1), Planner(table, [0], [fetched.keys[0]], [{}])
     extend = None if loader.transform is None else as_transform(loader.transform)._extend
@@ -89,7 +78,7 @@ def _rendering(loader: Arguments, session: Session, fetched: Fetched) -> Iterato
         jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
     except Exception as error:
         raise failure_of(error, "a transform").error(index) from error
-    threads = session.threads
+    threads = loader._session.recorder.threads
     yield f"The {backend.name} backend runs on {backend.device}, with {threads} thread(s)."
     if loader.transform is not None:
         yield f"Transform: {loader.transform!r}"

@@ -72,7 +72,7 @@ class Recorder:
         span = Span(1, samples, *pace, batch.fetched.seconds, storage, decode, augment, collating)
         self._append(span)
         if not self.workers:
-            self._mind_dataset(span, waited + (step or 0.0))
+            self._warn_of_slow_dataset(span, waited + (step or 0.0))
 
     def _note_start(self, waited: float) -> None:
         if self.passes:
@@ -104,7 +104,7 @@ class Recorder:
                 if len(slowest) > _MOST_SLOW_FILES:
                     self._slow_floor = slowest.pop(min(slowest, key=slowest.__getitem__))
 
-    def _mind_dataset(self, span: Span, elapsed: float) -> None:
+    def _warn_of_slow_dataset(self, span: Span, elapsed: float) -> None:
         if span.dataset < max(_SLOW_SAMPLE_SECONDS * span.samples, 0.2 * elapsed):
             self._slow_batches, self._slow_seconds = 0, 0.0
             return

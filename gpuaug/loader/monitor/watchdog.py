@@ -13,8 +13,9 @@ from gpuaug._errors import GpuaugWarning
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.rendering import RenderThread
 from gpuaug.loader.threads import is_compiling, join_all, stack_of, start_thread
-from gpuaug.loader.workers.feeds import Feed, FetchLocation
+from gpuaug.loader.workers.feeds import Feed
 from gpuaug.loader.workers.fetching import NO_ROW
+from gpuaug.loader.workers.pool import FetchLocation
 from gpuaug.storage.store import name_of
 
 _MOST_SHOWN = 8
@@ -45,11 +46,9 @@ class Watchdog:
 
     def _warn(self, waited: float, since: float | None) -> None:
         describe = self._describe()
-        if describe is not None:
-            facts = describe()
-            if self.waiting_since == since:
-                message = f"No batch has arrived for {waited:.1f} s. {facts}"
-                warnings.warn(message, GpuaugWarning, stacklevel=1)
+        if describe and (facts := describe()) and self.waiting_since == since:
+            message = f"No batch has arrived for {waited:.1f} s. {facts}"
+            warnings.warn(message, GpuaugWarning, stacklevel=1)
 
     def close(self) -> None:
         self._closed.set()
@@ -75,7 +74,7 @@ def what_is_stuck(
 
 
 def _in_dataset(found: FetchLocation) -> str:
-    samples = _samples(found.batch.order.indices, found.row) if found.batch else "its start"
+    samples = _samples(found.batch.request.indices, found.row) if found.batch else "its start"
     return f"The dataset stage is stuck in {found.place}, on {samples}:\n{found.stack}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 import zlib
 from array import array
@@ -10,12 +11,12 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.utils import data
 
 from gpuaug._errors import GpuaugWarning
 from gpuaug.loader.resume import randomness
 from gpuaug.loader.resume.position import Position, check_same
-from gpuaug.loader.resume.ranks import rank_and_count
 from gpuaug.plan.draws import Draws
 
 _WHOLE_DATASET = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
@@ -23,7 +24,7 @@ _MOST_REMEMBERED = 4096
 _END: Any = object()
 
 
-class Drawn(NamedTuple):
+class IndexBatch(NamedTuple):
     """A batch of the sampler's stream, whose first sample is the stream's sample `start`."""
 
     number: int
@@ -49,6 +50,21 @@ def generators_of(loader: data.DataLoader) -> dict[str, randomness.Source]:
     return {f"generator {at}": randomness.torch_source(one) for at, one in enumerate(distinct)}
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _rank_and_count(samplers: list[Any]) -> tuple[int, int]:
+    """A sampler's own rank comes first, so that ranks which share a shard share its draws."""
+    for sampler in samplers:
+        if isinstance(sampler, data.DistributedSampler):
+            return sampler.rank, sampler.num_replicas
+    if is_distributed():
+        return dist.get_rank(), dist.get_world_size()
+    rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(count)) if rank.isdigit() and count.isdigit() else (0, 1)
+
+
 def _draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
@@ -60,9 +76,9 @@ class Order:
         self._position = position
         self._samplers = samplers = samplers_of(loader)
         self._is_batched = loader._auto_collation
-        self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
+        self.is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._generators = generators_of(loader)
-        self._is_stock = self._is_iterable or all(
+        self._is_stock = self.is_iterable or all(
             type(sampler) in (data.BatchSampler, *_WHOLE_DATASET) for sampler in samplers
         )
         self._number = self._start = self._checksum = 0
@@ -74,7 +90,7 @@ class Order:
 
     def _take_place(self, loader: data.DataLoader) -> None:
         position = self._position
-        rank, ranks = rank_and_count(self._samplers)
+        rank, ranks = _rank_and_count(self._samplers)
         if position.is_begun:
             check_same("rank count", position.ranks, ranks)
         # Trainers save one rank's state for all of them.
@@ -110,22 +126,20 @@ class Order:
 
     def _shuffle_key(self, moment: str) -> bytes | None:
         # No rank is in it: samplers that shard one shuffle need the same one on every rank.
-        position = self._position
-        return (
-            None if position.seed is None else f"{position.seed}/{position.epoch}/{moment}".encode()
-        )
+        seed, epoch = self._position.seed, self._position.epoch
+        return None if seed is None else f"{seed}/{epoch}/{moment}".encode()
 
-    def draw(self) -> Drawn | None:
+    def draw(self) -> IndexBatch | None:
         """The next batch that has not been delivered, or None at the end."""
         while (entry := next(self._stream, _END) if self._number else self._first()) is not _END:
             indices = list(entry) if self._is_batched else [entry]
             self._checksum = _extended(self._checksum, indices)
-            drawn = Drawn(self._number, self._start, indices, self._checksum)
+            drawn = IndexBatch(self._number, self._start, indices, self._checksum)
             self._number += 1
             self._start += len(indices)
             if len(self._remembered) < _MOST_REMEMBERED:
                 self._remembered += indices
-            if self._is_iterable or not self._position.has_taken(drawn.number):
+            if self.is_iterable or not self._position.has_taken(drawn.number):
                 return drawn
             self._pass_over(drawn)
         return None
@@ -150,7 +164,7 @@ class Order:
             finally:
                 sampler.generator = None
 
-    def _pass_over(self, drawn: Drawn) -> None:
+    def _pass_over(self, drawn: IndexBatch) -> None:
         position = self._position
         if drawn.number >= position.batches:
             position.take(drawn.number, drawn.checksum)
@@ -165,7 +179,7 @@ class Order:
                     stacklevel=2,
                 )
 
-    def stand_ins(self, drawn: Drawn) -> Sequence[Any]:
+    def stand_ins(self, drawn: IndexBatch) -> Sequence[Any]:
         """The indices that may replace a bad one: only those which the sampler could give."""
         sampler = self._samplers[-1]
         if self._is_stock and self._is_batched == (len(self._samplers) > 1):

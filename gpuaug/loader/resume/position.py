@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 VERSION = 1
@@ -53,8 +54,7 @@ class Position:
 
 def to_state(position: Position, shape: Mapping[str, int | None]) -> dict[str, Any]:
     """`shape` has the `dataset_length` and `batch_size` that the position makes sense for."""
-    values = {entry.name: getattr(position, entry.name) for entry in fields(Position)}
-    return {"version": VERSION, **shape, **_unshared(values)}
+    return {"version": VERSION, **shape, **asdict(position)}
 
 
 def from_state(state: Mapping[str, Any], shape: Mapping[str, int | None]) -> Position:
@@ -72,7 +72,7 @@ def from_state(state: Mapping[str, Any], shape: Mapping[str, int | None]) -> Pos
     for name in ("epoch", "batches"):
         if type(state[name]) is not int or state[name] < 0:
             raise ValueError(f"The state's {name!r} must be a count, not {state[name]!r}.")
-    return Position(**_unshared({name: state[name] for name in names}))
+    return Position(**{name: deepcopy(state[name]) for name in names})
 
 
 def check_same(what: str, saved: object, present: object) -> None:
@@ -81,8 +81,3 @@ def check_same(what: str, saved: object, present: object) -> None:
             f"The state was saved with a {what} of {saved}, but this loader has {present}. Build "
             "the loader as it was, or start an epoch afresh with loader.set_epoch(epoch)."
         )
-
-
-def _unshared(values: dict[str, Any]) -> dict[str, Any]:
-    random = {moment: dict(states) for moment, states in values["random"].items()}
-    return {**values, "also": list(values["also"]), "random": random}

@@ -6,7 +6,7 @@ import base64
 import json
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -61,6 +61,17 @@ def restore(sources: Mapping[str, Source], saved: Mapping[str, str]) -> None:
 
 
 @contextmanager
+def preserved(sources: Iterable[Source]) -> Iterator[None]:
+    """Put the generators back as they were after a block."""
+    states = [(source, source.read()) for source in sources]
+    try:
+        yield
+    finally:
+        for source, state in states:
+            source.write(state)
+
+
+@contextmanager
 def repeatable(
     sources: Mapping[str, Source], record: dict[str, str], key: bytes | None
 ) -> Iterator[None]:
@@ -69,12 +80,8 @@ def repeatable(
     With a `key`, global generators are seeded from that instead. A global generator that was set
     for the block is put back after it, since it is the user's.
     """
-    borrowed = {
-        name: source.read()
-        for name, source in sources.items()
-        if source.seed and (key is not None or name in record)
-    }
-    try:
+    borrowed = [n for n, one in sources.items() if one.seed and (key is not None or n in record)]
+    with preserved(map(sources.__getitem__, borrowed)):
         for name, source in sources.items():
             if source.seed and key is not None:
                 source.seed(Draws(key + name.encode()).seed())
@@ -84,6 +91,3 @@ def repeatable(
         for name, state in before.items():
             if sources[name].read() != state:
                 record[name] = as_text(state)
-    finally:
-        for name, state in borrowed.items():
-            sources[name].write(state)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils import data
+from torch.utils.data import graph_settings
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.loader.failures import Failure, failure_of
@@ -18,7 +20,7 @@ from gpuaug.samples.columns import Marks, Table, marked
 NO_ROW = -1
 
 
-class Recipe(NamedTuple):
+class FetchOptions(NamedTuple):
     """What fetching needs of the loader's arguments."""
 
     dataset: Any
@@ -30,18 +32,15 @@ class Recipe(NamedTuple):
     on_error: str
 
     @property
-    def has_default_collate(self) -> bool:
-        return self.collate_fn is data.default_collate or self.collate_fn is data.default_convert
-
-    @property
     def expects_leaves(self) -> bool:
         """False for a program written for torch, whose collate_fn wants its samples untouched."""
         collate_fn = getattr(self.collate_fn, "func", self.collate_fn)
         is_ours = (getattr(collate_fn, "__module__", None) or "").startswith("gpuaug.")
-        return self.has_transform or bool(self.leaves) or self.has_default_collate or is_ours
+        is_default = self.collate_fn in (data.default_collate, data.default_convert)
+        return self.has_transform or bool(self.leaves) or is_default or is_ours
 
 
-class FetchOrder(NamedTuple):
+class FetchRequest(NamedTuple):
     """A batch to fetch. Its samples' keys are `key` and their places, counted from `start`."""
 
     indices: Sequence[Any]
@@ -69,44 +68,52 @@ class Fetched:
 class Fetcher:
     """Serves one pass. It keeps the row that it is busy with in `at[0]`, for the watchdog."""
 
-    def __init__(self, recipe: Recipe, at: Any, worker: int = 0) -> None:
-        self._recipe, self._at, self._worker = recipe, at, worker
-        self._expects_leaves = recipe.expects_leaves
-        self._is_iterable = isinstance(recipe.dataset, data.IterableDataset)
+    def __init__(
+        self, options: FetchOptions, at: Any, pipe_seed: int | None = None, worker: int = 0
+    ) -> None:
+        if pipe_seed is not None:
+            graph_settings.apply_random_seed(
+                options.dataset, torch.Generator().manual_seed(pipe_seed)
+            )
+        self._options, self._at, self._worker = options, at, worker
+        self._expects_leaves = options.expects_leaves
+        self._is_iterable = isinstance(options.dataset, data.IterableDataset)
         self._stream: Iterator[Any] | None = None
         self._streamed = 0
-        self._getitems = _batch_getter(recipe.dataset) if recipe.is_batched else None
+        self._getitems = _batch_getter(options.dataset) if options.is_batched else None
 
     def open(self) -> None:
         """Begin an iterable dataset's stream."""
         if self._is_iterable and self._stream is None:
-            self._stream = iter(self._recipe.dataset)
+            self._stream = iter(self._options.dataset)
 
-    def fetch(self, order: FetchOrder) -> Fetched:
+    def close(self) -> None:
+        """Let go of the stream, and so of whatever it has open."""
+        self._stream = iter(())
+
+    def fetch(self, request: FetchRequest) -> Fetched:
         began, fetched = perf_counter(), Fetched()
         try:
-            with nested_scope(b"%b%d/fetch" % (order.key, order.start)):
-                values = (self._read_on if self._is_iterable else self._look_up)(order, fetched)
+            with nested_scope(b"%b%d/fetch" % (request.key, request.start)):
+                values = (self._read_on if self._is_iterable else self._look_up)(request, fetched)
                 self._at[0] = NO_ROW
                 if not fetched.is_end:
                     self._tabulate(values, fetched)
-                    self._collate_unless_rendered(order, fetched, values)
+                    self._collate_unless_rendered(request, fetched, values)
         except Exception as error:
             fetched = Fetched(error=error)
         self._at[0] = NO_ROW
         fetched.seconds = perf_counter() - began
         return fetched
 
-    def _look_up(self, order: FetchOrder, fetched: Fetched) -> Any:
-        fetched.indices, fetched.keys = (
-            order.indices,
-            _keys(order.key, order.start, len(order.indices)),
-        )
+    def _look_up(self, request: FetchRequest, fetched: Fetched) -> Any:
+        fetched.indices = request.indices
+        fetched.keys = _keys(request.key, request.start, len(request.indices))
         getitems = self._getitems
         if getitems is None:
-            return self._one_by_one(self._recipe.dataset.__getitem__, fetched)
+            return self._one_by_one(self._options.dataset.__getitem__, fetched)
         try:
-            values = getitems(order.indices)
+            values = getitems(request.indices)
         except Exception:  # Asking for each alone finds those that are at fault.
             values = self._one_by_one(lambda index: _only(getitems([index])), fetched)
             if not fetched.failures:
@@ -125,9 +132,9 @@ class Fetcher:
                 fetched.failures[row] = failure_of(error, "__getitem__")
         return values
 
-    def _read_on(self, order: FetchOrder, fetched: Fetched) -> list[Any]:
+    def _read_on(self, request: FetchRequest, fetched: Fetched) -> list[Any]:
         first, values = self._streamed, []
-        keys = _keys(b"%bstream %d/" % (order.key, self._worker), first, len(order.indices))
+        keys = _keys(b"%bstream %d/" % (request.key, self._worker), first, len(request.indices))
         self.open()
         assert self._stream is not None
         for row, key in enumerate(keys):
@@ -136,20 +143,20 @@ class Fetcher:
             try:
                 values.append(next(self._stream))
             except StopIteration:
-                self._stream = iter(())
+                self.close()
                 break
             except Exception as error:  # A generator that has raised cannot go on.
                 raise failure_of(error, "__iter__").error(first + row) from error
             self._streamed += 1
-        fetched.is_end = not values or (self._recipe.drop_last and len(values) < len(keys))
+        fetched.is_end = not values or (self._options.drop_last and len(values) < len(keys))
         fetched.indices, fetched.keys = range(first, self._streamed), keys
         return values
 
     def _tabulate(self, values: Any, fetched: Fetched) -> None:
         """`__getitems__` may return anything that collate_fn understands, which makes no table."""
-        marks = self._recipe.leaves
+        marks = self._options.leaves
         if not isinstance(values, list | tuple) or len(values) != len(fetched.indices):
-            if self._recipe.has_transform or marks:
+            if self._options.has_transform or marks:
                 raise Misuse("__getitems__ must return a list with one sample for each index.")
             return
 
@@ -167,15 +174,17 @@ class Fetcher:
         rows = [row for row in range(len(values)) if row not in fetched.failures]
         fetched.tables = in_tables(rows, table, fail)
 
-    def _collate_unless_rendered(self, order: FetchOrder, fetched: Fetched, values: Any) -> None:
-        recipe = self._recipe
-        fetched.has_leaves = recipe.has_transform or any(table.leaves for table in fetched.tables)
-        if fetched.has_leaves or order.is_spare or not self._only_nones_to_filter(fetched):
+    def _collate_unless_rendered(
+        self, request: FetchRequest, fetched: Fetched, values: Any
+    ) -> None:
+        options = self._options
+        fetched.has_leaves = options.has_transform or any(table.leaves for table in fetched.tables)
+        if fetched.has_leaves or request.is_spare or not self._only_nones_to_filter(fetched):
             return
         try:
-            fetched.collated = recipe.collate_fn(values if recipe.is_batched else values[0])
+            fetched.collated = options.collate_fn(values if options.is_batched else values[0])
         except (TypeError, RuntimeError):
-            if recipe.collate_fn is not data.default_collate or not fetched.tables:
+            if options.collate_fn is not data.default_collate or not fetched.tables:
                 raise
             return  # gpuaug's own collation takes dataclasses, and names the samples that differ.
         fetched.is_collated, fetched.tables, fetched.keys = True, (), fetched.keys[:1]
@@ -183,8 +192,13 @@ class Fetcher:
 
     def _only_nones_to_filter(self, fetched: Fetched) -> bool:
         """Programs written for torch return None for a bad sample, and drop it in collate_fn."""
-        is_theirs = not self._expects_leaves and self._recipe.on_error == "raise"
+        is_theirs = not self._expects_leaves and self._options.on_error == "raise"
         return all(is_theirs and type(f.cause) is _NoSample for f in fetched.failures.values())
+
+
+def shard_pipe(dataset: Any, ranks: int, rank: int, workers: int = 1, worker: int = 0) -> None:
+    if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
+        graph_settings.apply_sharding(dataset, workers * ranks, worker * ranks + rank)
 
 
 class _NoSample(BadSample):

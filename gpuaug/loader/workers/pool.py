@@ -1,4 +1,4 @@
-"""Worker processes, seen from the main one.
+"""Worker processes: the pool that the main process holds, and what each worker runs.
 
 torch's own iterator cannot serve here: it blocks for one batch at a time, and can neither say
 where a worker is stuck nor give one up promptly.
@@ -7,67 +7,111 @@ where a worker is stuck nor give one up promptly.
 from __future__ import annotations
 
 import contextlib
+import faulthandler
+import gc
 import itertools
 import os
 import pickle
+import random
 import signal
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils.data._utils import worker as torch_worker
 
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.rendering import rendering_paused
-from gpuaug.loader.threads import BRIEF_SECONDS, PATIENCE_SECONDS, Hold, join_all, start_thread
-from gpuaug.loader.workers import worker as in_worker
-from gpuaug.loader.workers.feeds import FetchLocation
-from gpuaug.loader.workers.fetching import NO_ROW
-from gpuaug.loader.workers.transport import SHARED_MEMORY_REMEDY
-from gpuaug.loader.workers.worker import (
-    NO_TICKET,
-    ROW,
-    STACK_SIGNAL,
-    STOP,
-    TICKET,
-    Setup,
-    WorkerRequest,
+from gpuaug.loader.threads import PATIENCE_SECONDS, ThreadPause, join_all, start_thread
+from gpuaug.loader.workers import transport
+from gpuaug.loader.workers.fetching import (
+    NO_ROW,
+    Fetched,
+    Fetcher,
+    FetchOptions,
+    FetchRequest,
+    shard_pipe,
 )
+
+STACK_SIGNAL = getattr(signal, "SIGURG", None)
+"""Asks a worker for its stack. It is ignored by default, so an early one kills nothing."""
+
+# The columns of a worker's row in the status table, which it shares with the main process.
+ROW, REQUEST, STOP = range(3)
+NO_REQUEST = -1
 
 _REMEDIES = {
     "SIGKILL": "That is usually the system ending it for lack of memory: lower num_workers, "
     "prefetch_factor or batch_size, or return gpuaug.Image(path) in place of pixels.",
-    "SIGBUS": f"That usually means that shared memory ran out. {SHARED_MEMORY_REMEDY}",
+    "SIGBUS": f"That usually means that shared memory ran out. {transport.SHARED_MEMORY_REMEDY}",
 }
 _USUAL_REMEDY = "Look above for what it printed, or run with num_workers=0 to see the fault here."
 
 
+class WorkerSetup(NamedTuple):
+    options: FetchOptions
+    worker_init_fn: Callable[[int], None] | None
+    base_seed: int
+    workers: int
+    rank: int
+    ranks: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With spawn, `leaves` and collate_fn may still be lambdas.
+        options = self.options
+        leaves, collate_fn = transport.ByValue(options.leaves), options.collate_fn
+        if "<" in getattr(collate_fn, "__qualname__", ""):
+            collate_fn = transport.ByValue(collate_fn)  # type: ignore[assignment]
+        return WorkerSetup, (options._replace(leaves=leaves, collate_fn=collate_fn), *self[1:])  # type: ignore[arg-type]
+
+
+class WorkerRequest(NamedTuple):
+    """A batch of the pass `stream` to fetch, or with no `batch` the news that the pass is over."""
+
+    stream: int
+    request_id: int = NO_REQUEST
+    batch: FetchRequest | None = None
+    pipe_seed: int | None = None
+
+
+class FetchLocation(NamedTuple):
+    """The batch and row that some part of a feed is busy with."""
+
+    batch: Batch | None
+    row: int
+    place: str
+    stack: str
+
+
 class Worker(NamedTuple):
     process: Any
-    line: Connection
+    pipe: Connection
     stacks: Connection
 
 
 class Pool:
     """Serves any number of passes at once. One thread sends requests, and one takes the answers."""
 
-    def __init__(self, setup: Setup, context: Any) -> None:
+    def __init__(self, setup: WorkerSetup, context: Any) -> None:
         self.setup = setup
         self.is_closed = False
-        self.open_tickets: dict[int, Batch] = {}
-        self.tickets = itertools.count()
+        self.in_flight: dict[int, Batch] = {}
+        self.request_ids = itertools.count()
         self._workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
-        self.hold = Hold()
+        self.pause = ThreadPause()
         self._outbox: SimpleQueue[tuple[int, Any] | None] = SimpleQueue()
         self._lost: int | Exception | None = None
-        self._board = torch.tensor([[NO_ROW, NO_TICKET, 0]] * setup.workers, device="cpu")
+        self._status = torch.tensor([[NO_ROW, NO_REQUEST, 0]] * setup.workers, device="cpu")
         with contextlib.suppress(RuntimeError):  # Unshared, it only leaves messages less exact.
-            self._board.share_memory_()
-        self._states = self._board.numpy()
+            self._status.share_memory_()
+        self._states = self._status.numpy()
         try:
             with rendering_paused():
                 for number in range(setup.workers):
@@ -78,12 +122,12 @@ class Pool:
                 self.close(0.0)
 
     def _start(self, context: Any, number: int) -> None:
-        (line, their_line), (stacks, their_stacks) = context.Pipe(), context.Pipe(duplex=False)
-        arguments = self.setup, number, their_line, their_stacks, self._board
-        process = context.Process(target=in_worker.serve, args=arguments, daemon=True)
-        with their_line, their_stacks:
+        (pipe, their_pipe), (stacks, their_stacks) = context.Pipe(), context.Pipe(duplex=False)
+        arguments = self.setup, number, their_pipe, their_stacks, self._status
+        process = context.Process(target=_serve, args=arguments, daemon=True)
+        with their_pipe, their_stacks:
             process.start()
-        self._workers.append(Worker(process, line, stacks))
+        self._workers.append(Worker(process, pipe, stacks))
 
     @property
     def is_sound(self) -> bool:
@@ -94,42 +138,36 @@ class Pool:
 
     def _send(self) -> None:
         for worker, message in iter(self._outbox.get, None):
-            self.hold.sit_out()
+            self.pause.wait()
             with contextlib.suppress(OSError):  # The other thread reports a worker that has gone.
-                self._workers[worker].line.send_bytes(message)
+                self._workers[worker].pipe.send_bytes(message)
 
     def _take(self) -> None:
-        lines: dict[Any, int] = {worker.line: at for at, worker in enumerate(self._workers)}
-        while lines:
-            try:
-                ready = wait(list(lines), timeout=1.0)
-            except (OSError, ValueError):  # Closed meanwhile.
-                return
-            for line in ready:
-                if not self._take_one(line, lines[line]):
-                    del lines[line]
+        pipes: dict[Any, int] = {worker.pipe: at for at, worker in enumerate(self._workers)}
+        with contextlib.suppress(OSError, ValueError):  # Closed meanwhile.
+            while pipes:
+                for pipe in wait(list(pipes), timeout=1.0):
+                    try:
+                        self._deliver(pipe.recv_bytes())  # type: ignore[union-attr]
+                    except (EOFError, OSError, TypeError):
+                        self._lose(pipes.pop(pipe))
 
-    def _take_one(self, line: Any, worker: int) -> bool:
+    def _deliver(self, message: bytes) -> None:
+        if not self.is_sound:
+            return
         try:
-            message = line.recv_bytes()
-        except (EOFError, OSError, TypeError):
-            self._lose(worker)
-            return False
-        if self.is_sound:
-            try:
-                ticket, fetched = pickle.loads(message)
-            except Exception as error:
-                self._lose(error.with_traceback(None))  # Its frames hold a socket open.
-            else:
-                if (batch := self.open_tickets.pop(ticket, None)) is not None:
-                    batch.deliver(fetched)
-        return True
+            request_id, fetched = pickle.loads(message)
+        except Exception as error:
+            self._lose(error.with_traceback(None))  # Its frames hold a socket open.
+        else:
+            if (batch := self.in_flight.pop(request_id, None)) is not None:
+                batch.deliver(fetched)
 
     def _lose(self, reason: int | Exception) -> None:
         if self._lost is None:
             self._lost = reason
-        for batch in list(self.open_tickets.values()):
-            batch.bell.put(None)
+        for batch in list(self.in_flight.values()):
+            batch.wakeups.put(None)
 
     def check(self) -> None:
         if self.is_closed:
@@ -138,21 +176,21 @@ class Pool:
             time.sleep(0.2)  # A worker that dies takes its unclaimed shared memory with it.
         for number, worker in enumerate(self._workers):
             if number == self._lost or not worker.process.is_alive():
-                raise RuntimeError(self._obituary(number))
+                raise RuntimeError(self._exit_message(number))
         if isinstance(self._lost, Exception):
             raise RuntimeError(
                 f"A batch could not be taken from its worker ({self._lost}). If too many files "
                 "are open, raise `ulimit -n`, or clone() the tensors that you keep from batches."
             ) from self._lost
 
-    def _obituary(self, number: int) -> str:
+    def _exit_message(self, number: int) -> str:
         process = self._workers[number].process
         process.join(PATIENCE_SECONDS)
         code = process.exitcode or 0
         name = next((known.name for known in signal.Signals if known == -code), None)
         how = f"was killed by {name}" if name else f"ended with status {code}"
         batch, row = self._busy_with(number)
-        indices = batch.order.indices if batch else ()
+        indices = batch.request.indices if batch else ()
         if 0 <= row < len(indices) and indices[row] is not None:
             how += f" while fetching dataset[{indices[row]!r}]"
         return (
@@ -162,7 +200,7 @@ class Pool:
 
     def _busy_with(self, number: int) -> tuple[Batch | None, int]:
         state = self._states[number]
-        return self.open_tickets.get(int(state[TICKET])), int(state[ROW])
+        return self.in_flight.get(int(state[REQUEST])), int(state[ROW])
 
     def locate(self, number: int) -> FetchLocation:
         worker, stack = self._workers[number], b""
@@ -193,60 +231,71 @@ class Pool:
                 process.kill()
                 process.join(PATIENCE_SECONDS)
         join_all(self._threads)
-        for process, line, stacks in self._workers:
-            line.close()
+        for process, pipe, stacks in self._workers:
+            pipe.close()
             stacks.close()
             with contextlib.suppress(ValueError):  # Stuck in the kernel, where no signal reaches.
                 process.close()
-        for batch in list(self.open_tickets.values()):
-            batch.bell.put(None)
-        self.open_tickets.clear()
+        for batch in list(self.in_flight.values()):
+            batch.wakeups.put(None)
+        self.in_flight.clear()
         self._states = self._states.copy()
-        del self._board
+        del self._status
 
 
-class PoolFeed:
-    """One pass's use of a pool. Batches go to the workers in turn, as they do in torch."""
+def _serve(
+    setup: WorkerSetup, worker: int, pipe: Connection, stacks: Connection, status: Any
+) -> None:
+    _take_over_process(stacks)
+    state = memoryview(status[worker].numpy())
+    problem = _initialise(setup, worker)
+    fetchers: dict[int, Fetcher] = {}
+    with contextlib.suppress(EOFError, ConnectionError):  # The main process has gone.
+        while (request := pipe.recv()) is not None and not state[STOP]:
+            if request.batch is None:
+                fetchers.pop(request.stream, None)
+                continue
+            if request.stream not in fetchers:
+                fetchers[request.stream] = Fetcher(setup.options, state, request.pipe_seed, worker)
+            state[REQUEST] = request.request_id
+            fetched = problem or fetchers[request.stream].fetch(request.batch)
+            pipe.send_bytes(transport.pack(request.request_id, fetched, worker))
+            state[REQUEST] = NO_REQUEST
+            fetched.failures.clear()  # Their tracebacks hold frames that hold them in turn.
+            del fetched
 
-    def __init__(
-        self, pool: Pool, is_kept: bool, depth: int, in_order: bool, pipe_seed: int | None
-    ) -> None:
-        self._pool, self._is_kept, self._in_order = pool, is_kept, in_order
-        self._stream, self._pipe_seed = next(pool.tickets), pipe_seed
-        self._workers = list(range(pool.setup.workers))
-        self._last, self.hold = -1, pool.hold
-        self.depth = depth * len(self._workers)
 
-    def submit(self, batch: Batch) -> None:
-        if batch.worker is None:
-            batch.worker = self._last = self._next_worker()
-        ticket = next(self._pool.tickets)
-        self._pool.open_tickets[ticket] = batch
-        self._pool.post(
-            batch.worker, WorkerRequest(self._stream, ticket, batch.order, self._pipe_seed)
-        )
+def _take_over_process(stacks: Connection) -> None:
+    # Collecting what a fork inherited would copy its pages, and close the parent's loaders.
+    gc.freeze()
+    # Ctrl-C reaches the whole process group, and is the main process's to act on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if STACK_SIGNAL is not None:  # faulthandler answers even while the GIL is held.
+        faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=False)
+    start_thread("orphan", _exit_with_parent, os.getppid())
 
-    def _next_worker(self) -> int:
-        in_turn = sorted(self._workers, key=lambda worker: worker <= self._last)
-        if self._in_order:
-            return in_turn[0]
-        return min(in_turn, key=[b.worker for b in list(self._pool.open_tickets.values())].count)
 
-    def end_stream(self, batch: Batch) -> bool:
-        self._workers = [worker for worker in self._workers if worker != batch.worker]
-        return not self._workers
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1.0)
+    os._exit(1)
 
-    def check(self) -> None:
-        self._pool.check()
 
-    def locate(self, batch: Batch) -> FetchLocation | None:
-        is_held = batch.fetched is None and not self._pool.is_closed
-        return self._pool.locate(batch.worker) if is_held and batch.worker is not None else None
-
-    def close(self, patience: float) -> None:
-        pool = self._pool
-        if self._is_kept and patience > BRIEF_SECONDS and pool.is_sound:
-            for worker in range(pool.setup.workers):
-                pool.post(worker, WorkerRequest(self._stream))
-        else:
-            pool.close(patience if pool.is_sound else 0.0)
+def _initialise(setup: WorkerSetup, worker: int) -> Fetched | None:
+    """Seed and set up as torch's workers do. Returns the answer to every request if that fails."""
+    seed, dataset = setup.base_seed + worker, setup.options.dataset
+    torch.set_num_threads(1)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(torch_worker._generate_state(setup.base_seed, worker))
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=worker, num_workers=setup.workers, seed=seed, dataset=dataset
+    )
+    try:
+        shard_pipe(dataset, setup.ranks, setup.rank, setup.workers, worker)
+        if setup.worker_init_fn is not None:
+            setup.worker_init_fn(worker)
+    except Exception as error:
+        return Fetched(error=error)
+    return None

@@ -31,13 +31,13 @@ SHARED_MEMORY_REMEDY = (
 )
 
 
-def pack(ticket: int, fetched: Fetched, worker: int) -> memoryview:
+def pack(request_id: int, fetched: Fetched, worker: int) -> memoryview:
     """A message for `pickle.loads`. If the batch cannot travel, it holds the error instead."""
     try:
-        return ForkingPickler.dumps((ticket, _sendable(fetched, worker)))
+        return ForkingPickler.dumps((request_id, _sendable(fetched, worker)))
     except Exception as error:
         error.add_note(f"The samples {list(fetched.indices)} could not be sent from their worker.")
-        return ForkingPickler.dumps((ticket, Fetched(error=_portable(error, worker))))
+        return ForkingPickler.dumps((request_id, Fetched(error=_portable(error, worker))))
 
 
 def _sendable(fetched: Fetched, worker: int) -> Fetched:
