@@ -1,7 +1,7 @@
 """Bytes, headers and caches: everything between a sample's source and its pixels."""
 
 from gpuaug.storage.cache.settings import Cache, as_cache
-from gpuaug.storage.sources.reading import exists, list_files, read_bytes
+from gpuaug.storage.sources.reading import exists, list_files, list_folders, read_bytes
 from gpuaug.storage.store import Counters, Request, Store, name_of, open_now
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "as_cache",
     "exists",
     "list_files",
+    "list_folders",
     "name_of",
     "open_now",
     "read_bytes",

@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 import tarfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.limits import limits
-from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug.storage import exists, list_files, list_folders, read_bytes
 from gpuaug.storage.sources import archives
 from tests.storage.helpers import noise
 
@@ -88,6 +89,19 @@ def test_members_are_listed_and_read_under_either_name(path, kind, where, server
 def test_zip_methods_whatever_the_archive_is_called(tmp_path, method):
     (tmp_path / "data").write_bytes(zipped(method=method))
     assert contents(f"{tmp_path}/data") == FILES
+
+
+def test_empty_folders_are_listed_as_on_disk(tmp_path, kind):
+    for folder in ("a", "b", "c/deep/er"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    (tmp_path / "data/a/1.jpg").write_bytes(b"one")
+    for root in (f"{tmp_path}/data", shutil.make_archive(tmp_path / "d", kind, tmp_path / "data")):
+        assert list_folders(root) == ["a", "b", "c"]
+        assert (list_folders(f"{root}/b"), list_folders(f"{root}/c")) == ([], ["deep"])
+        assert contents(root) == {"a/1.jpg": b"one"}
+        assert exists(f"{root}/b")
+        with pytest.raises(BadSample, match="a folder"):
+            read_bytes(f"{root}/b")
 
 
 def test_a_zip_member_with_a_long_header(tmp_path):

@@ -32,12 +32,16 @@ class Member(NamedTuple):
     crc: int = 0
 
 
+# An empty folder shows only by an entry of its own.
+FOLDER = Member(-1, 0)
+
+
 def clean_name(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
 def read_index(read_range: ReadRange, size: int) -> dict[str, Member]:
-    """The archive's files by name. Raises `NotADirectoryError` if it is no archive."""
+    """The archive's entries by name. Raises `NotADirectoryError` if it is no archive."""
     start = read_range(0, 512)
     ranges = RangeFile(read_range, size)
     try:
@@ -73,7 +77,9 @@ def _zip_index(file: IO[bytes]) -> dict[str, Member]:
         entries = archive.infolist()
     _check_count(len(entries))
     return {
-        clean_name(_zip_name(entry)): Member(
+        clean_name(_zip_name(entry)): FOLDER
+        if entry.filename.endswith(("/", "\\"))
+        else Member(
             entry.header_offset,
             entry.file_size,
             ENCRYPTED if entry.flag_bits & 1 else entry.compress_type,
@@ -81,7 +87,6 @@ def _zip_index(file: IO[bytes]) -> dict[str, Member]:
             entry.CRC,
         )
         for entry in entries
-        if not entry.filename.endswith(("/", "\\"))
     }
 
 
@@ -103,6 +108,8 @@ def _tar_index(file: IO[bytes]) -> dict[str, Member]:
             if entry.isreg():
                 method = SPARSE if entry.issparse() else IN_TAR
                 members[name] = Member(entry.offset_data, entry.size, method)
+            elif entry.isdir():
+                members[name] = FOLDER
             elif entry.islnk() or entry.issym():
                 base = posixpath.dirname(name) if entry.issym() else ""
                 links[name] = clean_name(posixpath.join(base, entry.linkname))
@@ -113,7 +120,7 @@ def _tar_index(file: IO[bytes]) -> dict[str, Member]:
     for name, target in links.items():
         for _ in range(8):
             target = links.get(target, target)
-        if target in members:
+        if members.get(target, FOLDER) is not FOLDER:
             members[name] = members[target]
     return members
 

@@ -10,6 +10,7 @@ import bz2
 import functools
 import lzma
 import os
+import posixpath
 import struct
 import threading
 import time
@@ -19,7 +20,14 @@ import zlib
 from gpuaug._errors import Misuse
 from gpuaug.storage.failures import check_size, cut_short
 from gpuaug.storage.sources import local
-from gpuaug.storage.sources.archive_index import IN_TAR, Member, clean_name, damaged, read_index
+from gpuaug.storage.sources.archive_index import (
+    FOLDER,
+    IN_TAR,
+    Member,
+    clean_name,
+    damaged,
+    read_index,
+)
 from gpuaug.storage.sources.places import Folder, Status, Volume
 
 # Asking a server whether the archive has changed would double the requests if done at each read.
@@ -56,7 +64,7 @@ class Archive:
 
     def _member(self, name: str) -> Member:
         member = self._members.get(name) or self._members.get(clean_name(name))
-        if member is None:
+        if member is None or member is FOLDER:
             raise IsADirectoryError if clean_name(name) in self._folders else FileNotFoundError
         return member
 
@@ -110,17 +118,17 @@ class Archive:
     @functools.cached_property
     def _folders(self) -> dict[str, Folder]:
         folders = {"": Folder([], [], "")}
-        for name in filter(None, self._members):
-            path, _, child = name.rpartition("/")
-            is_file = True
-            while True:
-                is_new = path not in folders
-                if is_new:
-                    folders[path] = Folder([], [], path)
-                (folders[path].files if is_file else folders[path].folders).append(child)
-                if not is_new:
-                    break
-                (path, _, child), is_file = path.rpartition("/"), False
+        for name, member in self._members.items():
+            path, _, file = (name, "", "") if member is FOLDER else name.rpartition("/")
+            missing = []
+            while path not in folders:
+                missing.append(path)
+                path = posixpath.dirname(path)
+            for below in reversed(missing):
+                folders[path].folders.append(posixpath.basename(below))
+                folders[path := below] = Folder([], [], below)
+            if file:
+                folders[path].files.append(file)
         return folders
 
 

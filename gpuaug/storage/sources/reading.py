@@ -74,6 +74,11 @@ def list_files(root: str) -> Iterator[str]:
         pending += [(f"{prefix}{child}/", above) for child in sorted(folder.folders, reverse=True)]
 
 
+def list_folders(root: str) -> list[str]:
+    """The names of the folders directly in a folder, URL or archive, sorted, empty ones too."""
+    return sorted(persist(_folder, os.fspath(root)).folders)
+
+
 def is_remote(source: str) -> bool:
     chained = _CHAINED.fullmatch(source)
     return _volume(chained[2] if chained else source)[0] is not local
