@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import sys
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections import Counter
+from multiprocessing.pool import ThreadPool
 
 from tqdm import tqdm
 
@@ -51,7 +50,15 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         if arguments.action == "warm":
             return _warm(cache, arguments.paths)
-        return _clear(cache) if arguments.action == "clear" else _show(cache)
+        files, size = cache.clear() if arguments.action == "clear" else cache.usage()
+        if arguments.action == "clear":
+            print(f"Removed {files:,} files ({format_size(size)}) from {cache.root.parent}")
+        else:
+            print(f"Folder  {cache.root.parent}")
+            print(f"Files   {files:,}")
+            print(f"Size    {format_size(size)}")
+            print(f"Budget  {format_size(cache.budget(size))}")
+        return 0
     except (BadSample, OSError) as error:
         print(error, file=sys.stderr)
         return 1
@@ -59,55 +66,28 @@ def run(arguments: argparse.Namespace) -> int:
         close_idle_connections()
 
 
-def _show(cache: DiskCache) -> int:
-    files, size = cache.usage()
-    print(f"Folder  {cache.root.parent}")
-    print(f"Files   {files:,}")
-    print(f"Size    {format_size(size)}")
-    print(f"Budget  {format_size(cache.budget(size))}")
-    return 0
-
-
-def _clear(cache: DiskCache) -> int:
-    files, size = cache.clear()
-    print(f"Removed {files:,} files ({format_size(size)}) from {cache.root.parent}")
-    return 0
-
-
 def _warm(cache: DiskCache, roots: list[str]) -> int:
     sources = [join(root, name) for root in map(as_name, roots) for name in image_files(root)]
     if not sources:
         raise BadSample("no image files were found. Name the folder that holds them.")
-    held = copied = failed = 0
-    for read in tqdm(_read_all(cache, sources), total=len(sources), unit="file"):
+
+    def copy(source: str) -> str:
+        if cache.not_kept:
+            return "left"
         try:
-            was_held = read.result()
+            return "held" if cache.read(source)[1] else "read"
         except StorageFailure:
             raise
         except BadSample as error:
-            failed += 1
             tqdm.write(str(error), file=sys.stderr)
-        else:
-            held, copied = held + was_held, copied + (not was_held)
-    copied -= cache.not_kept
+            return "failed"
+
+    with ThreadPool(_READS_IN_FLIGHT) as pool:
+        counts = Counter(tqdm(pool.imap_unordered(copy, sources), total=len(sources), unit="file"))
+    held, copied, failed = counts["held"], counts["read"] - cache.not_kept, counts["failed"]
     print(f"Copied {copied:,} files to {cache.root.parent}; {held:,} were already there.")
     if failed:
         print(f"{failed:,} could not be read.", file=sys.stderr)
-    if left := len(sources) - held - copied - failed:
+    if left := counts["left"] + cache.not_kept:
         print(f"{left:,} did not fit. Raise --size, or free some space.", file=sys.stderr)
     return 1 if failed or left else 0
-
-
-def _read_all(cache: DiskCache, sources: list[str]) -> Iterator[Future[bool]]:
-    """Finished reads, each saying whether the cache held its file. It ends early once full."""
-    waiting = iter(sources)
-    running: set[Future[bool]] = set()
-    with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
-        while True:
-            room = 0 if cache.not_kept else _READS_IN_FLIGHT - len(running)
-            for source in itertools.islice(waiting, room):
-                running.add(pool.submit(lambda name: cache.read(name)[1], source))
-            if not running:
-                return
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            yield from done

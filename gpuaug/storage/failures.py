@@ -37,6 +37,10 @@ class Busy(OSError):
         self.seconds = seconds
 
 
+class IsADevice(OSError):
+    """The name is that of a pipe or a device."""
+
+
 def redact(text: str) -> str:
     """`text` without the passwords, tokens and signatures of any URL in it."""
     if "://" not in text:
@@ -99,6 +103,8 @@ def _lasting(error: OSError) -> BadSample | None:
         )
     if isinstance(error, IsADirectoryError):
         return BadSample("this is a folder, not a file. Name a file in it.")
+    if isinstance(error, IsADevice):
+        return BadSample("this is a pipe or a device, not a file. Save the data to a file first.")
     if isinstance(error, PermissionError):
         return StorageFailure(
             f"access was refused ({_describe(error)}). Check the permissions or the credentials."

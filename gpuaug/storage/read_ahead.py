@@ -1,8 +1,9 @@
-"""A pool of threads that read files before they are needed, in the order asked for."""
+"""Threads that read files in order before they are needed, and the timing that steers them."""
 
 from __future__ import annotations
 
 import collections
+import math
 import queue
 import threading
 import time
@@ -10,12 +11,75 @@ from collections.abc import Callable
 
 from gpuaug._errors import StorageFailure
 from gpuaug.storage.failures import redact
-from gpuaug.storage.latency import Latency
 from gpuaug.storage.sources.reading import close_idle_connections
 
 MOST_BYTES_AHEAD = 256 << 20
 _IDLE_SECONDS = 5.0
 _JOIN_SECONDS = 0.25
+# Below this, handing a read to another thread costs about what it hides.
+_SLOW_SECONDS = 0.0005
+# A mean this high counts too, for storage that is quick but for a few long stalls.
+_SLOW_MEAN_SECONDS = 0.005
+# Copying from the page cache is work rather than waiting, and is no slower than this.
+_COPY_BYTES_PER_SECOND = 1e9
+_FILES_PER_SECOND_AIMED_AT = 2500
+_FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT = 8, 64
+_FIRST_WINDOW, _WINDOW, _WINDOW_SECONDS = 8, 32, 0.25
+
+
+class Latency:
+    """A running verdict on storage. Threads share it with no lock: a lost sample does no harm.
+
+    A thread that returns from any system call may wait for the GIL or for a core, which looks
+    just like a slow read. So some slow-looking reads are followed by the shortest of sleeps, and
+    what that overruns by is discounted.
+    """
+
+    def __init__(self) -> None:
+        self.is_slow = True
+        self.is_known = False
+        self.depth = _FEWEST_IN_FLIGHT
+        """How many reads to keep in flight."""
+        self._waits: list[float] = []
+        self._waited = 0.0
+        self._slow_looking = 0
+        self._overruns: collections.deque[float] = collections.deque([0.0], maxlen=8)
+
+    def record(self, seconds: float, size: int) -> None:
+        wait = max(0.0, seconds - size / _COPY_BYTES_PER_SECOND)
+        if wait > _SLOW_SECONDS:
+            self._slow_looking += 1
+            if self._slow_looking % 8 == 1:
+                self._overruns.append(time_to_resume())
+        self._waits.append(wait)
+        self._waited += wait
+        window = _WINDOW if self.is_known else _FIRST_WINDOW
+        # Storage that has turned slow should not be waited on for a whole window.
+        is_urgent = self._waited > _WINDOW_SECONDS and not (self.is_slow and self.is_known)
+        if len(self._waits) >= window or is_urgent:
+            waits, self._waits, self._waited = self._waits, [], 0.0
+            if waits:
+                self._judge(sorted(waits))
+
+    def _judge(self, waits: list[float]) -> None:
+        overruns = sorted(self._overruns)
+        # A read makes several system calls, and may be held up after each.
+        contention = 3 * overruns[len(overruns) * 3 // 4]
+        usual, mean = waits[len(waits) * 3 // 4], sum(waits) / len(waits)
+        is_slow = usual - contention > _SLOW_SECONDS or mean - contention > _SLOW_MEAN_SECONDS
+        # A busy machine can hide slow storage, but cannot make it look quick.
+        if self.is_slow and self.is_known and waits[len(waits) // 4] > 4 * _SLOW_SECONDS:
+            is_slow = True
+        wanted = math.ceil(max(usual, mean) * _FILES_PER_SECOND_AIMED_AT) if is_slow else 0
+        self.depth = min(_MOST_IN_FLIGHT, max(_FEWEST_IN_FLIGHT, wanted))
+        self.is_slow, self.is_known = is_slow, True
+
+
+def time_to_resume() -> float:
+    """How long this thread takes to run again after giving up the GIL and its core."""
+    began = time.perf_counter()
+    time.sleep(1e-6)
+    return time.perf_counter() - began
 
 
 class Ticket:
@@ -45,9 +109,6 @@ class Ticket:
     __del__ = empty
 
 
-Inbox = queue.SimpleQueue[Ticket | None]
-
-
 class ReadAhead:
     """Keeps `latency.depth` reads in flight, while their bytes stay within a bound.
 
@@ -61,8 +122,9 @@ class ReadAhead:
         self._lock = threading.RLock()
         self._queued: collections.deque[Ticket] = collections.deque()
         self._in_flight: set[Ticket] = set()
-        self._threads: dict[Inbox, threading.Thread] = {}
-        self._idle: list[Inbox] = []
+        # There is a thread for each read in flight, so nothing waits here. None wakes one to end.
+        self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
+        self._threads: set[threading.Thread] = set()
         self._held = 0
         self._freed: collections.deque[int] = collections.deque()
         self._usual_size = 0.0
@@ -112,11 +174,11 @@ class ReadAhead:
         while self._queued and not self._is_resting:
             if not self._queued[0].is_wanted:
                 self._queued.popleft()
-            elif self._has_room() and (inbox := self._free_thread()) and self._queued:
+            elif self._has_room() and self._has_thread() and self._queued:
                 ticket = self._queued.popleft()
                 ticket.is_begun = True
                 self._in_flight.add(ticket)
-                inbox.put(ticket)
+                self._inbox.put(ticket)
             else:
                 return
 
@@ -126,29 +188,35 @@ class ReadAhead:
         is_empty = not count and not self._held
         return count < self.latency.depth and (is_empty or expected <= MOST_BYTES_AHEAD)
 
-    def _free_thread(self) -> Inbox | None:
-        if self._idle:
-            return self._idle.pop()
-        inbox = Inbox()
-        # A daemon, so that a read that never returns cannot keep the interpreter from exiting.
-        thread = threading.Thread(target=self._work, args=(inbox,), name="gpuaug-read", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # No more threads may start. Those who take the reads will do them.
-            return None
-        self._threads[inbox] = thread
-        return inbox
+    def _has_thread(self) -> bool:
+        if len(self._threads) <= len(self._in_flight):
+            # A daemon, so that a read that never returns cannot keep the interpreter from exiting.
+            thread = threading.Thread(target=self._work, name="gpuaug-read", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # No more may start. Those who take the reads will do them.
+                return False
+            self._threads.add(thread)
+        return True
 
-    def _work(self, inbox: Inbox) -> None:
-        while self._serve_one(inbox):
-            pass
-        with self._lock:
-            self._threads.pop(inbox, None)
+    def _work(self) -> None:
+        while True:
+            if self._serve_one() and not self._is_resting:
+                continue
+            with self._lock:
+                others = self._threads - {threading.current_thread()}
+                # A ticket may have come just after the wait ended.
+                if len(others) >= len(self._in_flight):
+                    self._threads = others
+                    break
         if self._is_resting:
             close_idle_connections()
 
-    def _serve_one(self, inbox: Inbox) -> bool:
-        ticket = self._next_ticket(inbox)
+    def _serve_one(self) -> bool:
+        try:
+            ticket = self._inbox.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            ticket = None
         if ticket is None:
             return False
         result: bytes | BaseException
@@ -164,34 +232,20 @@ class ReadAhead:
                 self._held += ticket.size
                 _wake(ticket)
             del result, ticket  # An error's traceback holds this frame.
-            if self._is_resting:
-                return False
-            self._idle.append(inbox)
             self._dispatch()
         return True
-
-    def _next_ticket(self, inbox: Inbox) -> Ticket | None:
-        try:
-            return inbox.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
-            with self._lock:
-                if inbox in self._idle:
-                    self._idle.remove(inbox)
-                # A ticket may have come just after the wait ended.
-                return None if inbox.empty() else inbox.get()
 
     def rest(self) -> None:
         """End the threads. One that is stuck in a read ends when that returns."""
         with self._lock:
             self._is_resting = True
             self._queued.clear()
-            while self._idle:
-                self._idle.pop().put(None)
-            threads = list(self._threads.values())
+            threads = self._threads - {threading.current_thread()}
+            for _ in range(len(self._threads) - len(self._in_flight)):
+                self._inbox.put(None)
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
+            thread.join(max(0.0, deadline - time.monotonic()))
         close_idle_connections()
 
     def close(self) -> None:

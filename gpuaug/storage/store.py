@@ -12,7 +12,7 @@ import torch
 from gpuaug._errors import StorageFailure
 from gpuaug.codecs.types import Opened, Reading, Source
 from gpuaug.storage.cache.disk import DiskCache
-from gpuaug.storage.cache.pixels import PixelCache, keeps_pixels, key_of
+from gpuaug.storage.cache.pixels import Candidate, PixelCache, keeps_pixels, key_of
 from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, is_on
 from gpuaug.storage.failures import redact
 from gpuaug.storage.opened import EncodedImage
@@ -112,7 +112,7 @@ class Request:
         store._hits_at_last_miss = store._pixel_hits
         if not isinstance(source, str):
             store._encoded_misses += 1
-        return pixels.open(key, name_of(source), self._bytes())
+        return Candidate(pixels, key, name_of(source), self._bytes())
 
     def _bytes(self) -> bytes:
         if not isinstance(self.source, str):

@@ -210,7 +210,7 @@ def test_clearing_deletes_only_the_caches_own_files(paths, tmp_path):
     for file in foreign:
         file.write_text("mine")
     (link := shard / f"{shard.name}{'0' * 62}.entry").symlink_to(paths[0])
-    assert DiskCache(folder).clear().files == 8
+    assert DiskCache(folder).clear()[0] == 8
     assert [file.read_text() for file in foreign] == ["mine"] * 3
     assert link.is_symlink()
     assert files_read_in_a_run(Cache(dir=folder), paths) == 8

@@ -2,7 +2,7 @@ import resource
 
 import pytest
 
-from gpuaug.storage.cache.memory import spare_memory
+from gpuaug.storage.cache.tiers import spare_memory
 
 GB = 2**30
 MACHINE = {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable:  {64 * 2**20} kB\n"}

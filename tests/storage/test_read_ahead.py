@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpuaug._errors import BadSample, StorageFailure
-from gpuaug.storage import Store, latency, read_ahead
+from gpuaug.storage import Store, read_ahead
 from gpuaug.storage.read_ahead import ReadAhead
 from tests.storage.helpers import RGB, eventually, noise, one_pass, read_threads, write_images
 
@@ -27,11 +27,11 @@ def store():
 
 @pytest.fixture
 def quiet_machine(monkeypatch):
-    monkeypatch.setattr(latency, "time_to_resume", lambda: 0.00006)
+    monkeypatch.setattr(read_ahead, "time_to_resume", lambda: 0.00006)
 
 
 def judged(*runs):
-    meter = latency.Latency()
+    meter = read_ahead.Latency()
     for seconds in runs:
         for each in seconds:
             meter.record(each, 100_000)
@@ -60,7 +60,7 @@ def test_the_verdict_follows_storage_both_ways(runs, is_slow):
 
 
 def test_waiting_for_the_gil_is_not_latency(monkeypatch):
-    monkeypatch.setattr(latency, "time_to_resume", lambda: 0.005)
+    monkeypatch.setattr(read_ahead, "time_to_resume", lambda: 0.005)
     assert not judged([0.005, 0.01, 0.0001] * 40).is_slow
     assert judged([0.025, 0.03] * 40).is_slow
 

@@ -16,7 +16,7 @@ from gpuaug._errors import BadSample, StorageFailure
 from gpuaug.codecs.limits import limits
 from gpuaug.datasets import Coco, ImageFolder, ImageList, Voc, Yolo
 from gpuaug.storage import exists, list_files, read_bytes
-from gpuaug.storage.sources import archives, http_client
+from gpuaug.storage.sources import archives, web
 from gpuaug.storage.sources.reading import close_idle_connections, read_stamp, read_stamped
 from tests.datasets import helpers as layouts
 from tests.storage.helpers import eventually, noise, serving
@@ -219,7 +219,7 @@ def test_a_dropped_idle_connection_is_not_a_failure(server, url):
 
 
 def test_a_silent_server_times_out(monkeypatch):
-    monkeypatch.setattr(http_client, "TIMEOUT_SECONDS", 0.02)
+    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.02)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/a"
         with pytest.raises(StorageFailure, match="timed out"):

@@ -17,7 +17,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from gpuaug._errors import BadSample, warn_once
 from gpuaug._machine import home
@@ -37,13 +37,9 @@ _HEADER = struct.Struct("<8s32sIIQ")
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.entry")
 _LEDGER, _PARTIAL = "usage", "incoming.part"
 _LEDGER_DIGITS = 20
+_LEDGER_FLAGS = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
 # Long enough for another process to count a million entries.
 _LOCK_SECONDS = 30.0
-
-
-class Usage(NamedTuple):
-    files: int
-    size: int
 
 
 class DiskCache:
@@ -64,24 +60,19 @@ class DiskCache:
         name = sources.absolute(source)
         key = hashlib.sha256(name.encode(errors="surrogateescape")).digest()
         entry = self._load(key)
-        if entry is not None and self._is_fresh(source, key, entry[1], pause):
+        if entry is not None and key in self._checked_urls:
             return entry[0], True
-        data, stamp = sources.read_stamped(source, pause)
-        if not self._save(key, stamp, data):
-            self.not_kept += 1
-        elif sources.is_remote(source):
-            self._checked_urls.add(key)
-        return data, False
-
-    def _is_fresh(self, source: str, key: bytes, stamp: str, pause: Pause) -> bool:
-        if key in self._checked_urls:
-            return True
-        if not stamp or stamp != sources.read_stamp(source, pause):
-            return False
+        if entry is not None and entry[1] and entry[1] == sources.read_stamp(source, pause):
+            data, is_hit = entry[0], True
+        else:
+            (data, stamp), is_hit = sources.read_stamped(source, pause), False
+            if not self._save(key, stamp, data):
+                self.not_kept += 1
+                return data, False
         # A round trip for each file in each epoch would undo most of the gain.
         if sources.is_remote(source):
             self._checked_urls.add(key)
-        return True
+        return data, is_hit
 
     def _path(self, key: bytes) -> str:
         name = key.hex()
@@ -90,7 +81,7 @@ class DiskCache:
     def _load(self, key: bytes) -> tuple[bytes, str] | None:
         """The data and its stamp, or None for an entry that is missing or damaged."""
         try:
-            raw = local.read(self._path(key))
+            raw, _ = local.read(self._path(key))
             magic, own_key, crc, stamp_size, size = _HEADER.unpack_from(raw)
         except (OSError, BadSample, struct.error):
             return None
@@ -112,18 +103,15 @@ class DiskCache:
                     return False
                 self._write(path, head + mark, data)
         except OSError as error:
-            self._stop_writing(error)
+            self._is_broken = True
+            warn_once(
+                f"The disk cache in {self.root.parent} takes no more files ({error}). The rest "
+                "are read from their source. Free some space, or choose another folder with "
+                "Cache(dir=...).",
+                key=f"disk cache {self.root}",
+            )
             return False
         return True
-
-    def _stop_writing(self, error: OSError) -> None:
-        self._is_broken = True
-        warn_once(
-            f"The disk cache in {self.root.parent} takes no more files ({error}). The rest are "
-            "read from their source. Free some space, or choose another folder with "
-            "Cache(dir=...).",
-            key=f"disk cache {self.root}",
-        )
 
     @contextlib.contextmanager
     def _turn_to_write(self) -> Iterator[IO[bytes]]:
@@ -132,27 +120,29 @@ class DiskCache:
             if self._is_broken:
                 raise OSError("an earlier write failed")
             try:
-                descriptor = self._open_ledger()
+                descriptor = os.open(self.root / _LEDGER, _LEDGER_FLAGS, 0o666)
             except FileNotFoundError:
                 self.root.mkdir(parents=True, exist_ok=True)
-                descriptor = self._open_ledger()
-            with open(descriptor, "r+b", buffering=0) as ledger, _locked(ledger):
-                yield ledger
-
-    def _open_ledger(self) -> int:
-        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-        return os.open(self.root / _LEDGER, flags, 0o666)
+                descriptor = os.open(self.root / _LEDGER, _LEDGER_FLAGS, 0o666)
+            with open(descriptor, "r+b", buffering=0) as ledger:
+                is_locked = fcntl is not None and _lock(ledger)
+                try:
+                    yield ledger
+                finally:
+                    # Closing is not enough: a process forked meanwhile shares the descriptor.
+                    if is_locked:
+                        fcntl.flock(ledger, fcntl.LOCK_UN)
 
     def _reserve(self, ledger: IO[bytes], path: str, size: int) -> bool:
         """Enter a new or replaced entry in the ledger, if it fits the budget."""
         growth = size - _size_of(path)
         recorded = ledger.read(_LEDGER_DIGITS)
         is_sound = len(recorded) == _LEDGER_DIGITS and recorded.isdigit()
-        used = int(recorded) if is_sound else self.usage().size
+        used = int(recorded) if is_sound else self.usage()[1]
         # Kills, and entries deleted by hand, leave the ledger too high.
         if is_sound and not self._has_counted and used + growth > self.budget(used):
             self._has_counted = True
-            used = self.usage().size
+            used = self.usage()[1]
         fits = growth <= 0 or used + growth <= self.budget(used)
         ledger.seek(0)
         ledger.write(b"%0*d" % (_LEDGER_DIGITS, max(0, used + growth if fits else used)))
@@ -191,14 +181,15 @@ class DiskCache:
                     if is_ours and entry.is_file(follow_symlinks=False):
                         yield entry
 
-    def usage(self) -> Usage:
+    def usage(self) -> tuple[int, int]:
+        """The number of entries, and their size."""
         sizes = [_size_of(entry.path) for entry in self._entries()]
-        return Usage(len(sizes), sum(sizes))
+        return len(sizes), sum(sizes)
 
-    def clear(self) -> Usage:
+    def clear(self) -> tuple[int, int]:
         """Delete the entries, and say what they held. Runs that use them read the sources again."""
         if not self.root.is_dir():
-            return Usage(0, 0)
+            return 0, 0
         with self._turn_to_write() as ledger:
             held = self.usage()
             ledger.truncate(0)
@@ -225,17 +216,6 @@ def _create(path: Path) -> IO[bytes]:
     except FileExistsError:
         path.unlink()
         return open(path, "xb")
-
-
-@contextlib.contextmanager
-def _locked(file: IO[bytes]) -> Iterator[None]:
-    is_locked = fcntl is not None and _lock(file)
-    try:
-        yield
-    finally:
-        # Closing is not enough: a process forked meanwhile shares the descriptor.
-        if is_locked:
-            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _lock(file: IO[bytes]) -> bool:

@@ -10,16 +10,17 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from gpuaug.codecs.types import Opened, Patch, Reading, Source, Window
+from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
 from gpuaug.storage.cache.settings import Cache, bytes_in, is_on
-from gpuaug.storage.cache.shrink import decode_at_size, stored_size
-from gpuaug.storage.cache.tiers import HOST, Account, Tier
+from gpuaug.storage.cache.tiers import DEVICE_DTYPES, HOST, Account, Tier
 from gpuaug.storage.opened import EncodedImage
 
 Key = tuple[Source, Reading]
 
 # An entry's Python objects, which outweigh the pixels of a thumbnail.
 ENTRY_OVERHEAD = 1024
+# A reduced-scale decode filters poorly, so the antialiased resize is left at least this factor.
+_LEFT_TO_RESIZE = 1.5
 
 
 class CachedImage:
@@ -78,13 +79,9 @@ class PixelCache:
         return self._host.used + (self._card.used if self._card else 0)
 
     def _tiers(self, dtype: np.dtype) -> list[Tier]:
-        if self._card is None or not self._card.takes(dtype):
+        if self._card is None or dtype not in DEVICE_DTYPES:
             return [self._host]
         return [self._card, self._host] if self._overflows_to_host else [self._card]
-
-    def open(self, key: Key, name: str, data: bytes) -> Opened:
-        """Open a file that is not among the entries."""
-        return _Candidate(self, key, EncodedImage(name, data, key[1]), data)
 
     def has_room(self, size: int, dtype: np.dtype) -> bool:
         return any(tier.has_room(size + ENTRY_OVERHEAD) for tier in self._tiers(dtype))
@@ -136,40 +133,72 @@ class PixelCache:
         self._closed = True
         self.entries.clear()
         for tier in filter(None, (self._card, self._host)):
-            tier.hand_back()
+            tier.close()
 
 
-class _Candidate:
+class Candidate(EncodedImage):
     """A file on its first way through a cache. Its pixels are the same, admitted or not."""
 
-    encoded: bytes | None = None
-    is_decoded = False
-
-    def __init__(self, cache: PixelCache, key: Key, image: EncodedImage, data: bytes) -> None:
-        self._cache = cache
-        self._key = key
-        self._image = image
-        self._data = data
+    def __init__(self, cache: PixelCache, key: Key, name: str, data: bytes) -> None:
+        super().__init__(name, data, key[1])
+        self.encoded = None  # A backend that decoded it by itself would pass the cache by.
+        self._cache, self._key, self._bytes = cache, key, data
         self._whole: Patch | None = None
-        self.name = image.name
-        self.header = image.header
-        self.channels = image.channels
-        self.dtype = image.dtype
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         if self._whole is not None:
             return self._whole
         cache, key = self._cache, self._key
-        size = stored_size(self.header, cache.max_side)
+        size = _stored_size(self.header, cache.max_side)
         is_labels = key[1].mode == "labels"
         # Labels show their type only once decoded, and nearly always fit a byte.
         dtype = np.dtype(np.uint8) if is_labels else self.dtype
         has_room = cache.has_room(size[0] * size[1] * self.channels * dtype.itemsize, dtype)
-        identity = (key, size, len(self._data), zlib.crc32(self._data))
+        identity = (key, size, len(self._bytes), zlib.crc32(self._bytes))
         whole = cache.borrow(key, identity, dtype)
         if whole is None:
             if not has_room and size == (self.header.height, self.header.width):
-                return self._image.patch(window)
-            whole = cache.admit(key, identity, self, decode_at_size(self._image, size, is_labels))
+                return super().patch(window)
+            whole = cache.admit(key, identity, self, self._decode_at(size, is_labels))
         self._whole = whole
         return whole
+
+    def _decode_at(self, size: tuple[int, int], is_labels: bool) -> Patch:
+        header = self.header
+        if size == (header.height, header.width):
+            return super().patch()
+        factor = max(header.height, header.width) / max(size) / _LEFT_TO_RESIZE
+        reduce = 1 if is_labels else next((r for r in (8, 4, 2) if r <= factor), 1)
+        whole = super().patch(None, reduce)
+        pixels = np.asarray(whole.pixels)
+        return whole._replace(
+            pixels=_nearest(pixels, size) if is_labels else _antialiased(pixels, size),
+            step_x=whole.step_x * pixels.shape[1] / size[1],
+            step_y=whole.step_y * pixels.shape[0] / size[0],
+        )
+
+
+def _stored_size(header: Header, max_side: int | None) -> tuple[int, int]:
+    height, width = header.height, header.width
+    if max_side is None or max(height, width) <= max_side:
+        return height, width
+    scale = max_side / max(height, width)
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def _nearest(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(labels.shape, size, strict=False)
+    )
+    return labels.take(rows, axis=0).take(columns, axis=1)
+
+
+def _antialiased(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    working = np.uint8 if pixels.dtype == np.uint8 else np.result_type(pixels.dtype, np.float32)
+    batch = torch.from_numpy(np.require(pixels, working, ["C", "W"]))[None].permute(0, 3, 1, 2)
+    small = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True)
+    result = small[0].permute(1, 2, 0).numpy()
+    if pixels.dtype.kind != "f" and result.dtype.kind == "f":
+        result = np.rint(result)
+    return np.array(result, pixels.dtype, order="C")

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
+import re
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from gpuaug._errors import warn_once
+from gpuaug._machine import ranks_on_this_machine
 from gpuaug.device.streams import DeviceStream
 from gpuaug.device.uploads import upload_all
-from gpuaug.storage.cache.memory import spare_memory
 from gpuaug.storage.cache.settings import format_size
 
 HOST = torch.device("cpu")
 # torch has few operations for the wider unsigned types, and float64 would waste the card.
-_DEVICE_DTYPES = frozenset(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f2", "f4")))
+DEVICE_DTYPES = frozenset(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f2", "f4")))
+_WHERE_UNKNOWN = 4 << 30
+# For cgroup v2 and v1: the mount, then the names of the limit, the use and its reclaimable part.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", "inactive_file|active_file"),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file|total_active_file",
+    ),
+}
 
 
 class Account:
@@ -31,9 +46,8 @@ class Account:
         # Entries die in the garbage collector, perhaps while this thread holds the lock.
         self.freed: collections.deque[int] = collections.deque()
 
-    def default_room(self) -> int:
+    def room(self) -> int:
         """What is left of the default budget. Call it with the lock held."""
-        self.settle()
         if self._default_budget is None:
             self._default_budget = self._measure_default()
         return self._default_budget - self.used
@@ -73,16 +87,13 @@ class Tier:
                 key="RAM budget",
             )
 
-    def takes(self, dtype: np.dtype) -> bool:
-        return self.device == HOST or dtype in _DEVICE_DTYPES
-
     def has_room(self, size: int) -> bool:
         with self.account.lock:
             return size <= self._room()
 
     def _room(self) -> int:
         self.account.settle()
-        return self.account.default_room() if self._budget is None else self._budget - self.used
+        return self.account.room() if self._budget is None else self._budget - self.used
 
     def reserve(self, size: int) -> bool:
         """Charge for new pixels, if they fit. Their entry repays the account when it dies."""
@@ -115,7 +126,7 @@ class Tier:
         with self._stream.working():
             return upload_all([pixels], self.device)[0]
 
-    def hand_back(self) -> None:
+    def close(self) -> None:
         self.used = 0
         self._stream.close()
 
@@ -128,3 +139,56 @@ def _owns_its_memory(pixels: np.ndarray) -> bool:
         and owner.nbytes == pixels.nbytes
         and pixels.flags.c_contiguous
     )
+
+
+def spare_memory(root: Path = Path("/")) -> int:
+    """This rank's share of the bytes that the machine, the container and `ulimit` leave."""
+    shared = min([_available(root), *_left_in_cgroups(root)])
+    return max(0, int(min(shared / ranks_on_this_machine(), _address_space_left(root))))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _sum_of(names: str, path: Path) -> int:
+    return sum(map(int, re.findall(rf"^(?:{names}):?\s+(\d+)", _text(path), re.MULTILINE)))
+
+
+def _available(root: Path) -> float:
+    if kilobytes := _sum_of("MemAvailable", root / "proc/meminfo"):
+        return kilobytes * 1024
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+    except (AttributeError, ValueError, OSError):
+        return _WHERE_UNKNOWN
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUPS:
+            continue
+        mount, limit_name, use_name, reclaimable = _CGROUPS[controller]
+        # Any ancestor may set the limit, and a container sees its own group as the root.
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / level
+            if (limit := _text(folder / limit_name).strip()).isdigit():
+                used = int(_text(folder / use_name) or 0)
+                yield int(limit) - max(0, used - _sum_of(reclaimable, folder / "memory.stat"))
+
+
+def _address_space_left(root: Path) -> float:
+    try:
+        import resource
+    except ImportError:
+        return math.inf
+    left = math.inf
+    for kind, use in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left = min(left, limit - _sum_of(use, root / "proc/self/status") * 1024)
+    return left

@@ -1,1 +1,38 @@
-"""Where bytes come from: local files, archives and servers."""
+"""Where files lie. The modules `local`, `web` and `remote` are each a `Place`, as an archive is."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+
+class Status(NamedTuple):
+    """A file's size, and text that changes when it does: empty where storage offers none."""
+
+    size: int
+    stamp: str
+
+
+class Folder(NamedTuple):
+    """The names in one folder, and an identity that every link to the folder shares."""
+
+    files: list[str]
+    folders: list[str]
+    identity: Hashable
+
+
+class Place(Protocol):
+    """Each call makes one attempt, and reports a failure of storage as an `OSError`."""
+
+    def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
+        """The contents and their stamp, which may be left empty unless it is asked for."""
+
+    def status(self, name: str) -> Status: ...
+
+    def folder(self, name: str) -> Folder: ...
+
+
+class Volume(Place, Protocol):
+    """A place that can hold archives."""
+
+    def read_range(self, name: str, start: int, count: int) -> bytes: ...

@@ -19,7 +19,7 @@ import zlib
 
 from gpuaug._errors import Misuse
 from gpuaug.storage.failures import check_size, cut_short
-from gpuaug.storage.sources import local
+from gpuaug.storage.sources import Folder, Status, Volume, local
 from gpuaug.storage.sources.archive_index import (
     FOLDER,
     IN_TAR,
@@ -28,7 +28,6 @@ from gpuaug.storage.sources.archive_index import (
     damaged,
     read_index,
 )
-from gpuaug.storage.sources.places import Folder, Status, Volume
 
 # Asking a server whether the archive has changed would double the requests if done at each read.
 _REMOTE_TRUST_SECONDS = 10.0
@@ -68,7 +67,7 @@ class Archive:
             raise IsADirectoryError if clean_name(name) in self._folders else FileNotFoundError
         return member
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
         member = self._member(name)
         check_size(max(member.size, member.packed_size))
         if member.method == IN_TAR:
@@ -77,7 +76,7 @@ class Archive:
             data = self._read_zipped(member, name)
         if len(data) != member.size:
             raise damaged("this member is not of its stated size")
-        return data
+        return data, self.version.stamp
 
     def _read_zipped(self, member: Member, name: str) -> bytes:
         if member.method not in _ZIP_METHODS:
@@ -99,21 +98,13 @@ class Archive:
             raise damaged("this member's checksum is wrong")
         return data
 
-    def read_stamped(self, name: str) -> tuple[bytes, str]:
-        return self.read(name), self.version.stamp
-
     def status(self, name: str) -> Status:
         return Status(self._member(name).size, self.version.stamp)
 
-    def exists(self, name: str) -> bool:
-        name = clean_name(name)
-        return name in self._members or name in self._folders
-
     def folder(self, name: str) -> Folder:
-        try:
-            return self._folders[clean_name(name)]
-        except KeyError:
-            raise NotADirectoryError from None
+        if (folder := self._folders.get(clean_name(name))) is None:
+            raise NotADirectoryError
+        return folder
 
     @functools.cached_property
     def _folders(self) -> dict[str, Folder]:

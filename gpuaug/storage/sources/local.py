@@ -6,23 +6,24 @@ import errno
 import os
 import stat
 
-from gpuaug._errors import BadSample
-from gpuaug.storage.failures import check_size, cut_short
-from gpuaug.storage.sources.places import Folder, Status
+from gpuaug.storage.failures import IsADevice, check_size, cut_short
+from gpuaug.storage.sources import Folder, Status
 
 # Without O_NONBLOCK, opening a named pipe waits for a writer for ever.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-def read(name: str) -> bytes:
+def read(name: str, is_stamped: bool = False) -> tuple[bytes, str]:
     descriptor = os.open(name, _FLAGS)
     try:
-        found = os.fstat(descriptor)
-        _require_file(found)
+        # Taken first, so that a file that changes meanwhile looks stale rather than fresh.
+        found = _require_file(os.fstat(descriptor))
         check_size(size := found.st_size)
         # Asking for one byte more shows that the file ends here, with no second call.
         data = os.read(descriptor, size + 1)
-        return data if len(data) == size else _read_rest(descriptor, data, size)
+        if len(data) != size:
+            data = _read_rest(descriptor, data, size)
+        return data, _stamp(found) if is_stamped else ""
     finally:
         os.close(descriptor)
 
@@ -37,38 +38,27 @@ def _read_rest(descriptor: int, start: bytes, size: int) -> bytes:
     return b"".join(parts)
 
 
-def read_stamped(name: str) -> tuple[bytes, str]:
-    # In this order, a file that changes meanwhile looks stale rather than fresh.
-    stamp = status(name).stamp
-    return read(name), stamp
-
-
 def read_range(name: str, start: int, count: int) -> bytes:
-    with open(name, "rb", buffering=0) as file:
+    # The smallest buffer reads nothing ahead, and still completes short reads.
+    with open(name, "rb", buffering=2) as file:
         file.seek(start)
-        data = file.read(count)
-        while len(data) < count and (more := file.read(count - len(data))):
-            data += more
-    return data
+        return file.read(count)
 
 
 def status(name: str) -> Status:
-    found = os.stat(name)
-    _require_file(found)
+    found = _require_file(os.stat(name))
+    return Status(found.st_size, _stamp(found))
+
+
+def _stamp(found: os.stat_result) -> str:
     # Not the inode, which a mounted drive numbers afresh at each mount.
-    return Status(found.st_size, f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}")
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
-def _require_file(found: os.stat_result) -> None:
-    if stat.S_ISDIR(found.st_mode):
-        raise IsADirectoryError
+def _require_file(found: os.stat_result) -> os.stat_result:
     if not stat.S_ISREG(found.st_mode):
-        raise BadSample("this is a pipe or a device, not a file. Save the data to a file first.")
-
-
-def exists(name: str) -> bool:
-    os.stat(name)
-    return True
+        raise IsADirectoryError if stat.S_ISDIR(found.st_mode) else IsADevice
+    return found
 
 
 def folder(name: str) -> Folder:

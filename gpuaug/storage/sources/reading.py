@@ -10,12 +10,12 @@ import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
+from urllib.parse import unquote
 
 from gpuaug._errors import BadSample
 from gpuaug.codecs.limits import limits
-from gpuaug.storage.failures import Pause, persist, redact
-from gpuaug.storage.sources import archives, local, remote
-from gpuaug.storage.sources.places import Place, Volume
+from gpuaug.storage.failures import IsADevice, Pause, persist, redact
+from gpuaug.storage.sources import Place, Volume, archives, local, remote
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def read_bytes(source: str, pause: Pause = time.sleep) -> bytes:
     retried for a few seconds, and a lasting one raises `StorageFailure`. A file that is missing,
     is no file or is too large raises `BadSample`.
     """
-    return persist(_read, os.fspath(source), pause)
+    return persist(_read, os.fspath(source), pause)[0]
 
 
 def read_stamped(source: str, pause: Pause = time.sleep) -> tuple[bytes, str]:
@@ -103,7 +103,7 @@ def absolute(source: str) -> str:
 
 
 def close_idle_connections() -> None:
-    if client := sys.modules.get("gpuaug.storage.sources.http_client"):
+    if client := sys.modules.get("gpuaug.storage.sources.web"):
         # Another thread may be halfway through importing it, with nothing open yet.
         getattr(client, "close_idle_connections", tuple)()
 
@@ -115,30 +115,16 @@ def _volume(source: str) -> tuple[Volume, str]:
         is_home = source.startswith("~") and not os.path.lexists(source.partition("/")[0])
         return local, os.path.expanduser(source) if is_home else source
     if source.startswith("file://"):
-        return local, _file_path(source)
-    if source[:8].lower().startswith(("http://", "https://")) and not _fsspec_has_http_options():
-        return _web(), source
+        # fsspec takes the rest literally, while `Path.as_uri` quotes it.
+        path = source.removeprefix("file://")
+        return local, unquote(path) if "%" in path and not os.path.lexists(path) else path
+    if source[:8].lower().startswith(("http://", "https://")):
+        options = getattr(sys.modules.get("fsspec.config"), "conf", {})
+        if not (options.get("http") or options.get("https")):
+            from gpuaug.storage.sources import web
+
+            return web, source
     return remote, source
-
-
-def _file_path(url: str) -> str:
-    from urllib.parse import unquote
-
-    # fsspec takes the rest literally, while `Path.as_uri` quotes it.
-    path = url.removeprefix("file://")
-    return unquote(path) if "%" in path and not os.path.lexists(path) else path
-
-
-@functools.cache
-def _web() -> Volume:
-    from gpuaug.storage.sources import web
-
-    return web
-
-
-def _fsspec_has_http_options() -> bool:
-    options = getattr(sys.modules.get("fsspec.config"), "conf", None)
-    return bool(options and (options.get("http") or options.get("https")))
 
 
 def _at(action: Callable[[Place, str], T], source: str) -> T:
@@ -188,19 +174,22 @@ def _first_granted(volume: Volume, name: str, ends: list[int]) -> int:
     """Where a query ends. A signature may hold slashes, so only the server can tell."""
     for end in ends[:-1]:
         with contextlib.suppress(PermissionError, FileNotFoundError, BadSample):
-            if volume.exists(name[:end]):
-                return end
+            volume.status(name[:end])
+            return end
     return ends[-1]
 
 
 _read = functools.partial(_at, lambda place, name: place.read(name))
-_read_stamped = functools.partial(_at, lambda place, name: place.read_stamped(name))
+_read_stamped = functools.partial(_at, lambda place, name: place.read(name, True))
 _status = functools.partial(_at, lambda place, name: place.status(name))
 _folder = functools.partial(_at, lambda place, name: place.folder(name))
 
 
 def _exists(source: str) -> bool:
     try:
-        return _at(lambda place, name: place.exists(name), source)
+        _status(source)
     except _ABSENT:
         return False
+    except (IsADirectoryError, IsADevice):
+        pass
+    return True

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.storage.failures import check_size, cut_short, redact
-from gpuaug.storage.sources.places import Folder, Status
+from gpuaug.storage.sources import Folder, Status
 
 # Each filesystem has its own words for these.
 _STAMP_FIELDS = (
@@ -37,11 +37,7 @@ def _filesystem(url: str) -> Iterator[tuple[Any, str]]:
         raise OSError(f"{type(error).__name__}: {error}") from error
 
 
-def read(name: str) -> bytes:
-    return read_stamped(name)[0]
-
-
-def read_stamped(name: str) -> tuple[bytes, str]:
+def read(name: str, is_stamped: bool = False) -> tuple[bytes, str]:
     with _filesystem(name) as (filesystem, path):
         size, stamp = _status(filesystem, path)
         check_size(size)
@@ -71,12 +67,6 @@ def _status(filesystem: Any, path: str) -> Status:
     size = info.get("size") or 0
     marks = [str(info[field]) for field in _STAMP_FIELDS if info.get(field)]
     return Status(size, " ".join([str(size), *marks]) if marks else "")
-
-
-def exists(name: str) -> bool:
-    with _filesystem(name) as (filesystem, path):
-        filesystem.info(path)  # Its `exists` takes any failure for absence.
-    return True
 
 
 def folder(name: str) -> Folder:
