@@ -52,11 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _print_verdicts(verdicts)
         if timing and verdicts["kornia"].status != "failed":
-            print(
-                f'\nWith backend="auto" on {device}:',
-                account_of(passed_in(verdicts), timing),
-                sep="\n",
-            )
+            print(f'\nWith backend="auto" on {device}:\n{account_of(passed_in(verdicts), timing)}')
         else:
             print(f'\nbackend="auto" uses "{chosen["small"]}" on {device}.')
         if device.type == "cpu":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -83,22 +84,18 @@ class _Reader:
         return self.closed.wait(seconds)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
     """A file that will be needed soon."""
 
-    __slots__ = ("_store", "_ticket", "reading", "source")
-
-    def __init__(
-        self, store: Store, source: Source, reading: Reading, ticket: Ticket | None
-    ) -> None:
-        self._store = store
-        self._ticket = ticket
-        self.source = source
-        self.reading = reading
+    store: Store
+    source: Source
+    reading: Reading
+    ticket: Ticket | None = None
 
     def open(self) -> Opened:
         """Wait for the file, or read it here if no thread has begun to."""
-        store, source = self._store, self.source
+        store, source = self.store, self.source
         pixels = store._pixels
         if pixels is None:
             return EncodedImage(name_of(source), self._bytes(), self.reading)
@@ -106,7 +103,7 @@ class Request:
         entry = pixels.entries.get(key)
         if entry is not None:
             store._pixel_hits += 1
-            if self._ticket is not None:
+            if self.ticket is not None:
                 self.cancel()
             return entry
         store._hits_at_last_miss = store._pixel_hits
@@ -117,14 +114,14 @@ class Request:
     def _bytes(self) -> bytes:
         if not isinstance(self.source, str):
             return self.source
-        ticket, ahead = self._ticket, self._store._ahead
+        ticket, ahead = self.ticket, self.store._ahead
         return ahead.read(self.source) if ticket is None else ahead.take(ticket)
 
     def cancel(self) -> None:
         """Free whatever was read, and read no more. It is safe at any time, on any thread."""
-        ticket, self._ticket = self._ticket, None
-        if ticket is not None and self._store._process == os.getpid():
-            self._store._ahead.drop(ticket)
+        ticket, self.ticket = self.ticket, None
+        if ticket is not None and self.store._process == os.getpid():
+            self.store._ahead.drop(ticket)
 
 
 class Store:
@@ -133,7 +130,7 @@ class Store:
     def __init__(
         self, cache: Cache | str | None = None, device: torch.device | None = None
     ) -> None:
-        self.cache = cache = as_cache(cache)
+        cache = as_cache(cache)
         self._reader = _Reader(cache)
         self._ahead = ReadAhead(self._reader.read)
         self._latency = self._ahead.latency
@@ -152,7 +149,7 @@ class Store:
             is_cached = self._pixels is not None and (source, reading) in self._pixels.entries
             if not is_cached and self._release.alive:
                 return Request(self, source, reading, self._ahead.submit(source))
-        return Request(self, source, reading, None)
+        return Request(self, source, reading)
 
     @property
     def reads_ahead(self) -> bool:

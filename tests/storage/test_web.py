@@ -187,7 +187,7 @@ def test_a_presigned_archive(server, tmp_path, monkeypatch, query, methods):
     server.rule = lambda method, target: None if method in methods and target == signed else 403
     dataset = ImageFolder(server.url + signed)
     assert (dataset.classes, dataset.targets) == (["cat", "dog"], [0, 1])
-    monkeypatch.setattr(archives, "_archives", {})  # As in a worker that was spawned.
+    monkeypatch.setattr(archives, "indexed", {})  # As in a worker that was spawned.
     assert list(map(read_bytes, dataset.images)) == contents
     assert read_bytes(server.url + signed) == (tmp_path / "d.zip").read_bytes()
     with pytest.raises(StorageFailure, match="access was refused"):
@@ -200,7 +200,7 @@ def test_a_presigned_archive(server, tmp_path, monkeypatch, query, methods):
 def test_layouts_in_an_archive_whose_query_is_ignored(server, tmp_path, monkeypatch, kind, make):
     shutil.make_archive(tmp_path / "d", "zip", make(tmp_path / "set"))
     dataset = kind(f"{server.url}/d.zip?download=true")
-    monkeypatch.setattr(archives, "_archives", {})
+    monkeypatch.setattr(archives, "indexed", {})
     with open(kind(tmp_path / "set").images[0], "rb") as file:
         assert read_bytes(dataset.images[0]) == file.read()
 

@@ -32,13 +32,9 @@ class CachedImage:
     is_decoded = True
 
     def __init__(self, image: Opened, patch: Patch, account: Account, size: int) -> None:
-        self.account = account
-        self.size = size
-        self._patch = patch
-        self.name = image.name
-        self.header = image.header
-        self.channels = image.channels
-        self.dtype = image.dtype
+        self.account, self.size, self._patch = account, size, patch
+        self.name, self.header = image.name, image.header
+        self.channels, self.dtype = image.channels, image.dtype
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         return self._patch
@@ -91,7 +87,7 @@ class PixelCache:
         for tier in self._tiers(dtype):
             entry = _in_any_loader.get((identity, tier.device))
             if entry is not None:
-                if key not in self.entries and tier.share(entry.size):
+                if key not in self.entries and tier.reserve(entry.size, is_shared=True):
                     self._keep(key, entry, tier)
                 return entry.patch()
         return None

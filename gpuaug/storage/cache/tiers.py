@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 import os
 import re
 import threading
@@ -23,15 +22,10 @@ HOST = torch.device("cpu")
 # torch has few operations for the wider unsigned types, and float64 would waste the card.
 DEVICE_DTYPES = frozenset(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f2", "f4")))
 _WHERE_UNKNOWN = 4 << 30
-# For cgroup v2 and v1: the mount, then the names of the limit, the use and its reclaimable part.
+# By mount, for cgroup v2 and v1: the names of the limit, the use and its reclaimable part.
 _CGROUPS = {
-    "": ("", "memory.max", "memory.current", "inactive_file|active_file"),
-    "memory": (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file|total_active_file",
-    ),
+    "": ("memory.max", "memory.current", "(?:in)?active_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
 }
 
 
@@ -95,21 +89,13 @@ class Tier:
         self.account.settle()
         return self.account.room() if self._budget is None else self._budget - self.used
 
-    def reserve(self, size: int) -> bool:
-        """Charge for new pixels, if they fit. Their entry repays the account when it dies."""
+    def reserve(self, size: int, is_shared: bool = False) -> bool:
+        """Charge for pixels, if they fit. The account has paid for another loader's already."""
         with self.account.lock:
-            if size > self._room():
+            if size > self._room() and not (is_shared and self._budget is None):
                 return False
             self.used += size
-            self.account.used += size
-        return True
-
-    def share(self, size: int) -> bool:
-        """Count pixels that another loader has already been charged for, if they fit."""
-        with self.account.lock:
-            if self._budget is not None and size > self._room():
-                return False
-            self.used += size
+            self.account.used += 0 if is_shared else size
         return True
 
     def give_up(self, size: int) -> None:
@@ -121,30 +107,23 @@ class Tier:
 
     def place(self, pixels: np.ndarray) -> np.ndarray | torch.Tensor:
         """The pixels, contiguous, on this device, and keeping no other memory alive."""
-        if self.device == HOST:
-            return pixels if _owns_its_memory(pixels) else pixels.copy()
-        with self._stream.working():
-            return upload_all([pixels], self.device)[0]
+        if self.device != HOST:
+            with self._stream.working():
+                return upload_all([pixels], self.device)[0]
+        owner = pixels if pixels.base is None else pixels.base
+        is_owned = isinstance(owner, np.ndarray) and owner.flags.owndata
+        is_whole = is_owned and owner.nbytes == pixels.nbytes and pixels.flags.c_contiguous
+        return pixels if is_whole else pixels.copy()
 
     def close(self) -> None:
         self.used = 0
         self._stream.close()
 
 
-def _owns_its_memory(pixels: np.ndarray) -> bool:
-    owner = pixels if pixels.base is None else pixels.base
-    return (
-        isinstance(owner, np.ndarray)
-        and owner.flags.owndata
-        and owner.nbytes == pixels.nbytes
-        and pixels.flags.c_contiguous
-    )
-
-
 def spare_memory(root: Path = Path("/")) -> int:
     """This rank's share of the bytes that the machine, the container and `ulimit` leave."""
     shared = min([_available(root), *_left_in_cgroups(root)])
-    return max(0, int(min(shared / ranks_on_this_machine(), _address_space_left(root))))
+    return max(0, int(min([shared / ranks_on_this_machine(), *_left_by_ulimit(root)])))
 
 
 def _text(path: Path) -> str:
@@ -172,23 +151,21 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUPS:
             continue
-        mount, limit_name, use_name, reclaimable = _CGROUPS[controller]
+        limit_name, use_name, reclaimable = _CGROUPS[controller]
         # Any ancestor may set the limit, and a container sees its own group as the root.
         own = Path(group.lstrip("/"))
         for level in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
+            folder = root / "sys/fs/cgroup" / controller / level
             if (limit := _text(folder / limit_name).strip()).isdigit():
                 used = int(_text(folder / use_name) or 0)
                 yield int(limit) - max(0, used - _sum_of(reclaimable, folder / "memory.stat"))
 
 
-def _address_space_left(root: Path) -> float:
+def _left_by_ulimit(root: Path) -> Iterator[int]:
     try:
         import resource
     except ImportError:
-        return math.inf
-    left = math.inf
+        return
     for kind, use in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            left = min(left, limit - _sum_of(use, root / "proc/self/status") * 1024)
-    return left
+            yield limit - _sum_of(use, root / "proc/self/status") * 1024

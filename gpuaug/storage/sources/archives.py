@@ -141,29 +141,25 @@ def _unpack(packed: bytes, member: Member) -> bytes:
     return packed
 
 
-_archives: dict[str, Archive] = {}
+indexed: dict[str, Archive] = {}
 _indexing: dict[str, threading.Lock] = {}
-
-
-def is_known(name: str) -> bool:
-    return name in _archives
 
 
 def open_archive(volume: Volume, name: str) -> Archive:
     """The archive as it is now, indexed again only if it has changed."""
-    archive = _archives.get(name)
+    archive = indexed.get(name)
     if archive is not None and time.monotonic() < archive.trusted_until:
         return archive
     try:
         status = volume.status(name)
     except (FileNotFoundError, IsADirectoryError):
-        _archives.pop(name, None)
+        indexed.pop(name, None)
         raise FileNotFoundError from None
     if archive is None or archive.version != status:
         with _indexing.setdefault(name, threading.Lock()):
-            archive = _archives.get(name)
+            archive = indexed.get(name)
             if archive is None or archive.version != status:
-                archive = _archives[name] = Archive(volume, name, status)
+                archive = indexed[name] = Archive(volume, name, status)
     if volume is not local:
         archive.trusted_until = time.monotonic() + _REMOTE_TRUST_SECONDS
     return archive
@@ -171,7 +167,7 @@ def open_archive(volume: Volume, name: str) -> Archive:
 
 def distrust_archives() -> None:
     """Make the next read of each remote archive check whether it has changed."""
-    for archive in list(_archives.values()):
+    for archive in list(indexed.values()):
         archive.trusted_until = 0.0
 
 

@@ -138,7 +138,7 @@ def _at(action: Callable[[Place, str], T], source: str) -> T:
     split = None if volume is local else _split_at_archive(volume, name)
     # Asking a server for each member as if it were a file would double the requests, and after
     # a query it could bring the whole archive.
-    if not (split and split[1] and (archives.is_known(split[0]) or "?" in split[0])):
+    if not (split and split[1] and (split[0] in archives.indexed or "?" in split[0])):
         try:
             return action(volume, name)
         except PermissionError:  # Object stores refuse what they do not have.
@@ -157,7 +157,7 @@ def _split_at_archive(volume: Volume, name: str) -> tuple[str, str] | None:
     if has_query := volume is not local and bool(ends) and "?" in name[: ends[0]]:
         ends = [ends[0] + slash.start() for slash in re.finditer("/|$", name[ends[0] :])]
     for end in ends:
-        if archives.is_known(name[:end]):
+        if name[:end] in archives.indexed:
             return name[:end], name[end + 1 :]
     if volume is not local:
         if not ends:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import gzip
@@ -16,7 +17,7 @@ import string
 import urllib.request
 import zlib
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
@@ -238,19 +239,17 @@ def _server(prefix: str) -> _Server:
     return _Server(
         (parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)),
         f"{parts.scheme}://{host}/",
-        _login(prefix, "basic_auth"),
+        _login(prefix, "Authorization"),
         proxy if proxy and not urllib.request.proxy_bypass(host) else None,
     )
 
 
-def _login(url: str, kind: str) -> dict[str, str]:
+def _login(url: str, header: str) -> dict[str, str]:
     parts = urlsplit(url)
     if parts.username is None:
         return {}
-    # urllib3 sends the text as Latin-1, so this gives it the password's own bytes.
-    login = unquote(quote(f"{parts.username}:{parts.password or ''}", "%"), "latin-1")
-    options: dict[str, Any] = {kind: login}
-    return {name.title(): value for name, value in urllib3.make_headers(**options).items()}
+    login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return {header: f"Basic {base64.b64encode(login).decode()}"}
 
 
 _managers: dict[tuple[str | None, ssl.SSLContext | None], urllib3.PoolManager] = {}
@@ -266,7 +265,7 @@ def _manager(proxy: str | None, scheme: str) -> urllib3.PoolManager:
     else:
         url = proxy if "://" in proxy else f"http://{proxy}"
         try:
-            options["proxy_headers"] = _login(url, "proxy_basic_auth")
+            options["proxy_headers"] = _login(url, "Proxy-Authorization")
             manager = urllib3.ProxyManager(url, _MOST_SERVERS, **options)
         except ValueError:
             raise StorageFailure(
