@@ -10,6 +10,7 @@ import bz2
 import functools
 import lzma
 import os
+import posixpath
 import struct
 import threading
 import time
@@ -18,9 +19,15 @@ import zlib
 
 from gpuaug._errors import Misuse
 from gpuaug.storage.failures import check_size, cut_short
-from gpuaug.storage.sources import local
-from gpuaug.storage.sources.archive_index import IN_TAR, Member, clean_name, damaged, read_index
-from gpuaug.storage.sources.places import Folder, Status, Volume
+from gpuaug.storage.sources import Folder, Status, Volume, local
+from gpuaug.storage.sources.archive_index import (
+    FOLDER,
+    IN_TAR,
+    Member,
+    clean_name,
+    damaged,
+    read_index,
+)
 
 # Asking a server whether the archive has changed would double the requests if done at each read.
 _REMOTE_TRUST_SECONDS = 10.0
@@ -56,11 +63,11 @@ class Archive:
 
     def _member(self, name: str) -> Member:
         member = self._members.get(name) or self._members.get(clean_name(name))
-        if member is None:
+        if member is None or member is FOLDER:
             raise IsADirectoryError if clean_name(name) in self._folders else FileNotFoundError
         return member
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
         member = self._member(name)
         check_size(max(member.size, member.packed_size))
         if member.method == IN_TAR:
@@ -69,7 +76,7 @@ class Archive:
             data = self._read_zipped(member, name)
         if len(data) != member.size:
             raise damaged("this member is not of its stated size")
-        return data
+        return data, self.version.stamp
 
     def _read_zipped(self, member: Member, name: str) -> bytes:
         if member.method not in _ZIP_METHODS:
@@ -91,36 +98,28 @@ class Archive:
             raise damaged("this member's checksum is wrong")
         return data
 
-    def read_stamped(self, name: str) -> tuple[bytes, str]:
-        return self.read(name), self.version.stamp
-
     def status(self, name: str) -> Status:
         return Status(self._member(name).size, self.version.stamp)
 
-    def exists(self, name: str) -> bool:
-        name = clean_name(name)
-        return name in self._members or name in self._folders
-
     def folder(self, name: str) -> Folder:
-        try:
-            return self._folders[clean_name(name)]
-        except KeyError:
-            raise NotADirectoryError from None
+        if (folder := self._folders.get(clean_name(name))) is None:
+            raise NotADirectoryError
+        return folder
 
     @functools.cached_property
     def _folders(self) -> dict[str, Folder]:
         folders = {"": Folder([], [], "")}
-        for name in filter(None, self._members):
-            path, _, child = name.rpartition("/")
-            is_file = True
-            while True:
-                is_new = path not in folders
-                if is_new:
-                    folders[path] = Folder([], [], path)
-                (folders[path].files if is_file else folders[path].folders).append(child)
-                if not is_new:
-                    break
-                (path, _, child), is_file = path.rpartition("/"), False
+        for name, member in self._members.items():
+            path, _, file = (name, "", "") if member is FOLDER else name.rpartition("/")
+            missing = []
+            while path not in folders:
+                missing.append(path)
+                path = posixpath.dirname(path)
+            for below in reversed(missing):
+                folders[path].folders.append(posixpath.basename(below))
+                folders[path := below] = Folder([], [], below)
+            if file:
+                folders[path].files.append(file)
         return folders
 
 
@@ -142,29 +141,25 @@ def _unpack(packed: bytes, member: Member) -> bytes:
     return packed
 
 
-_archives: dict[str, Archive] = {}
+indexed: dict[str, Archive] = {}
 _indexing: dict[str, threading.Lock] = {}
-
-
-def is_known(name: str) -> bool:
-    return name in _archives
 
 
 def open_archive(volume: Volume, name: str) -> Archive:
     """The archive as it is now, indexed again only if it has changed."""
-    archive = _archives.get(name)
+    archive = indexed.get(name)
     if archive is not None and time.monotonic() < archive.trusted_until:
         return archive
     try:
         status = volume.status(name)
     except (FileNotFoundError, IsADirectoryError):
-        _archives.pop(name, None)
+        indexed.pop(name, None)
         raise FileNotFoundError from None
     if archive is None or archive.version != status:
         with _indexing.setdefault(name, threading.Lock()):
-            archive = _archives.get(name)
+            archive = indexed.get(name)
             if archive is None or archive.version != status:
-                archive = _archives[name] = Archive(volume, name, status)
+                archive = indexed[name] = Archive(volume, name, status)
     if volume is not local:
         archive.trusted_until = time.monotonic() + _REMOTE_TRUST_SECONDS
     return archive
@@ -172,7 +167,7 @@ def open_archive(volume: Volume, name: str) -> Archive:
 
 def distrust_archives() -> None:
     """Make the next read of each remote archive check whether it has changed."""
-    for archive in list(_archives.values()):
+    for archive in list(indexed.values()):
         archive.trusted_until = 0.0
 
 
