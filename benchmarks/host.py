@@ -30,8 +30,8 @@ from benchmarks.contenders import ours
 from benchmarks.loaders import gpuaug_transform
 from benchmarks.workloads import WORKLOADS, case_of
 from gpuaug import codecs
+from gpuaug.backends.base import Outputs
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.backends.outputs import Outputs
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
 from gpuaug.bench.loaders import Mapped, leaves

@@ -11,8 +11,8 @@ from gpuaug.diagnosis import diagnose, preview, profile, show
 from gpuaug.loader import DataLoader
 from gpuaug.plan.draws import rng
 from gpuaug.samples.annotations import Boxes, Keypoints
+from gpuaug.samples.collate import pad_collate
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
-from gpuaug.samples.padding import pad_collate
 from gpuaug.storage import Cache
 
 __version__ = "0.1.0"

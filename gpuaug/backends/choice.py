@@ -12,8 +12,7 @@ from gpuaug._errors import BackendUnavailable, warn_once
 from gpuaug.backends import routes
 from gpuaug.backends.base import Backend
 from gpuaug.backends.parts import gist
-from gpuaug.backends.selfcheck.memory import verdicts_on
-from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, absence, passed_in
+from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, absence, passed_in, verdicts_on
 
 if TYPE_CHECKING:
     from gpuaug.backends.kornia import KorniaBackend

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from gpuaug.backends.outputs import Outputs
-from gpuaug.device.streams import DeviceStream, takes_any_thread
+from gpuaug.backends.base import Outputs
+from gpuaug.device import DeviceStream, takes_any_thread
 from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.jobs import Job
 

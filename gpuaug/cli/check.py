@@ -12,8 +12,7 @@ import torch
 from gpuaug._errors import BackendUnavailable
 from gpuaug.backends import routes
 from gpuaug.backends.choice import account_of, resolve_device, turned_on
-from gpuaug.backends.selfcheck.memory import describe, verdicts_on
-from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, passed_in
+from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, describe, passed_in, verdicts_on
 
 _PATHS = {"cpu": ("cpu", "kornia", "dali"), "cuda": ("kornia", "triton", "dali", "cpu", TIMING)}
 _BACKEND_OF_ROUTE = {"dali-card": "dali", "triton": "kornia"}

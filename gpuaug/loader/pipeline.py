@@ -16,7 +16,7 @@ from torch.utils import data
 
 from gpuaug._errors import BackendUnavailable, StallError
 from gpuaug.backends.choice import resolve_device
-from gpuaug.device.streams import queued_work
+from gpuaug.device import queued_work
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.monitor.watchdog import Watchdog, what_is_stuck
 from gpuaug.loader.rendering import RenderPool

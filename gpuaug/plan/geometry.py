@@ -121,3 +121,14 @@ def moves_whole_pixels(matrices: ndarray) -> ndarray:
 def facing_forward(backward: ndarray, inside: ndarray) -> ndarray:
     """The same perspective maps, scaled so that their divisors are 1 at points of the picture."""
     return backward / (backward[:, 2:, :2] @ inside[..., None] + backward[:, 2:, 2:])
+
+
+BITS = 32
+"""Devices count coordinates as int64, in 2**-32 of a pixel. float32 would pick other pixels of a
+wide image than the CPU does, MPS has no float64, and most cards run that slowly."""
+_LARGEST = 2.0**29
+
+
+def fixed(values: np.ndarray) -> np.ndarray:
+    """Whole numbers that are still float64, since an upload converts them."""
+    return np.rint(values.clip(-_LARGEST, _LARGEST) * 2.0**BITS)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuaug.device.uploads import upload
+from gpuaug.device import upload
 from gpuaug.plan.geometry import FAR
 from gpuaug.plan.ops import Edge
 

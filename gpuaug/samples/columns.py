@@ -17,8 +17,8 @@ from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.jobs import Results
 from gpuaug.samples.leaves import Group, Image, Leaf, Mask, Masks, PixelLeaf
 from gpuaug.samples.nest import SCALARS, Path
-from gpuaug.samples.recording import is_costly
 from gpuaug.samples.sources import InMemory, is_pil_image
+from gpuaug.samples.tracks import is_costly
 
 Marks = Mapping[Any, Callable[[Any], Any]]
 """The loader's `leaves`: what to call on the entry at each key, position or tuple of them."""

@@ -19,9 +19,8 @@ from gpuaug.plan.passes import Programs
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.arrays.arraylike import ArrayLike, say_computed
 from gpuaug.samples.jobs import Job, Results, check_label_fits
-from gpuaug.samples.recording import History, Recorder, Recording, rerooted
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
-from gpuaug.samples.tracks import Resolver, Track
+from gpuaug.samples.tracks import History, Recorder, Recording, Resolver, Track, rerooted
 from gpuaug.storage.store import name_of
 
 _IMAGE_READINGS = {

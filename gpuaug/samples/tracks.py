@@ -1,11 +1,14 @@
-"""Plans: for a table of samples, the leaves that share a geometry and their operations so far."""
+"""Plans: for a table of samples, the leaves that share a geometry and their operations so far.
+
+Steps taken inside `__getitem__` are kept as recordings, and replayed once the sizes are known.
+"""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -15,9 +18,56 @@ from gpuaug.codecs.types import Opened
 from gpuaug.plan.draws import TableDraws
 from gpuaug.plan.ops import Op, Ops, Warp, orientation
 from gpuaug.plan.rows import Rows, common, picked, take
-from gpuaug.samples.recording import Recording
 from gpuaug.samples.sources import InMemory
 from gpuaug.storage.known_headers import open_for_header
+
+
+class Recorder(Protocol):
+    """A step that adds operations to a plan."""
+
+    def _likeness(self) -> Hashable:
+        """Equal for steps that one call of `_replay` can stand for."""
+
+    def _replay(self, plan: Any, steps: Sequence[Any]) -> None:
+        """Record `steps`, which are like this one, each on its own row of `plan`."""
+
+
+class Recording:
+    """One call of a step on leaves that share its geometry."""
+
+    __slots__ = ("inputs", "key", "step")
+
+    def __init__(self, step: Recorder, key: bytes, inputs: tuple[Any, ...]) -> None:
+        self.step, self.key, self.inputs = step, key, inputs
+
+
+class History(NamedTuple):
+    """Which of a recording's results a leaf is."""
+
+    recording: Recording
+    position: int
+    view: int = 0
+
+
+def rerooted(history: History | None, root: Any) -> History | None:
+    """The same recorded steps, begun from another leaf."""
+    if history is None:
+        return None
+    recording, position, _ = history
+    inputs = list(recording.inputs)
+    earlier = rerooted(inputs[position]._history, root)
+    inputs[position] = root if earlier is None else root._with_history(earlier)
+    return history._replace(recording=Recording(recording.step, recording.key, tuple(inputs)))
+
+
+def is_costly(history: History | None) -> bool:
+    """Whether some recorded step works on pixels while it is planned."""
+    if history is None:
+        return False
+    recording = history.recording
+    earlier = recording.inputs[history.position]._history
+    return getattr(recording.step, "_is_costly", False) or is_costly(earlier)
+
 
 OpenFiles = dict[Hashable, Opened]
 """One sample's files, each under its leaf's `_file_key`."""

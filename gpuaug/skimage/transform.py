@@ -9,8 +9,8 @@ import numpy as np
 from gpuaug._errors import Misuse
 from gpuaug.samples.arrays.arraylike import say_computed
 from gpuaug.samples.leaves import Image, PixelLeaf
-from gpuaug.samples.recording import Recorder
 from gpuaug.samples.sources import as_array
+from gpuaug.samples.tracks import Recorder
 from gpuaug.skimage import steps
 
 __all__ = ["rescale", "resize", "rotate", "warp"]

@@ -6,6 +6,7 @@ from gpuaug.transforms.colour.adjustments import (
     RGB,
     ColorJitter,
     Grayscale,
+    Lambda,
     RandomAdjustSharpness,
     RandomAutocontrast,
     RandomChannelPermutation,
@@ -16,7 +17,6 @@ from gpuaug.transforms.colour.adjustments import (
     RandomPosterize,
     RandomSolarize,
 )
-from gpuaug.transforms.colour.custom import Lambda
 from gpuaug.transforms.colour.noise import JPEG, GaussianBlur, GaussianNoise, RandomErasing
 from gpuaug.transforms.colour.values import (
     ConvertImageDtype,

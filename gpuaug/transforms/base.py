@@ -10,8 +10,7 @@ from gpuaug.plan.draws import next_key
 from gpuaug.plan.ops import Op
 from gpuaug.samples.annotations import Boxes
 from gpuaug.samples.columns import Column, Table
-from gpuaug.samples.recording import History, Recording
-from gpuaug.samples.tracks import Plan
+from gpuaug.samples.tracks import History, Plan, Recording
 from gpuaug.transforms.arguments import probability
 
 

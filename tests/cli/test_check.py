@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from gpuaug.backends.selfcheck import memory
+from gpuaug.backends.selfcheck import verdicts
 from gpuaug.backends.selfcheck.verdicts import Verdict, absence
 from gpuaug.cli import main
 
@@ -30,7 +30,7 @@ def test_each_backend_passes_on_the_cpu(capsys, monkeypatch, tmp_path):
 def test_a_failure_shows_its_remedy_and_a_new_run_replaces_it(capsys, monkeypatch):
     status = {"dali": "failed"}
     monkeypatch.setattr(
-        memory,
+        verdicts,
         "examine",
         lambda paths, *_: {p: Verdict(p, status.get(p, "ok"), "why") for p in paths},
     )

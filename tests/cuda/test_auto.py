@@ -12,7 +12,7 @@ import gpuaug
 from gpuaug import transforms as T
 from gpuaug.backends import choice, routes
 from gpuaug.backends.routes import Timing
-from gpuaug.backends.selfcheck import memory, probe, timing, trial
+from gpuaug.backends.selfcheck import probe, timing, trial, verdicts
 from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, absence
 from gpuaug.cli import main
 from tests.backends.programs import encoded
@@ -70,7 +70,7 @@ def fastest(monkeypatch, tmp_path):
 
     monkeypatch.delenv("GPUAUG_SELF_CHECK")
     monkeypatch.setenv("GPUAUG_HOME", str(tmp_path))
-    monkeypatch.setattr(memory, "examine", examine)
+    monkeypatch.setattr(verdicts, "examine", examine)
     return winners
 
 
@@ -130,8 +130,8 @@ def test_the_figures_are_shown_and_the_choice_holds_for_a_loaders_life(fastest, 
     report = json.loads(capsys.readouterr().out)
     assert (report["auto"], report["routes"]) == ("dali", {"small": "dali-card", "large": "dali"})
     assert len(report["timings"]) == 7
-    memory._in_this_process.clear()
-    assert memory.verdicts_on([TIMING], CARD)[TIMING].timings[0] == Timing(**report["timings"][0])
+    verdicts._in_this_process.clear()
+    assert verdicts.verdicts_on([TIMING], CARD)[TIMING].timings[0] == Timing(**report["timings"][0])
 
 
 @pytest.mark.gpu

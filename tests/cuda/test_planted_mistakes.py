@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import gpuaug
+from gpuaug import device
 from gpuaug import transforms as T
 from gpuaug.backends import cpu, kornia
-from gpuaug.backends.triton import launch
-from gpuaug.device import streams, uploads
+from gpuaug.backends import triton as launch
 from gpuaug.loader import pipeline
 from gpuaug.plan.steps.function import Call
 
@@ -66,10 +66,10 @@ class Unwaited(contextlib.nullcontext):
 
 
 MISTAKES = {
-    "no wait for our stream": ((streams, "_end_of", Unwaited), "A race"),
-    "no wait for the user's": ((pipeline, "queued_work", lambda device: []), "A race"),
-    "no record_stream": ((streams.DeviceStream, "hand_over", lambda *_: None), "freed buffer may"),
-    "pinned memory reused": (around(uploads, "to_device", overwrite_the_staged), "pinned memory"),
+    "no wait for our stream": ((device, "_end_of", Unwaited), "A race"),
+    "no wait for the user's": ((pipeline, "queued_work", lambda _: []), "A race"),
+    "no record_stream": ((device.DeviceStream, "hand_over", lambda *_: None), "freed buffer may"),
+    "pinned memory reused": (around(device, "to_device", overwrite_the_staged), "pinned memory"),
     "an upload freed early": (around(kornia, "run_rounds", free_the_upload), "in a freed buffer"),
     "tables on the host": (
         (launch, "upload_all", lambda *_: [torch.ones(1)] * 2),

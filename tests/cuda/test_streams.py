@@ -8,7 +8,7 @@ import torch
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.device.streams import DeviceStream
+from gpuaug.device import DeviceStream
 from tests.backends.programs import encoded
 
 pytestmark = pytest.mark.gpu

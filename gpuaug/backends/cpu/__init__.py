@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
+from numpy import ndarray
 
-from gpuaug.backends.base import stages_of
+from gpuaug._errors import BadSample
+from gpuaug.backends.base import Outputs, aim, holders_of, stages_of, write
 from gpuaug.backends.cpu.buffers import BufferPool
-from gpuaug.backends.cpu.render import render
-from gpuaug.backends.outputs import Outputs
-from gpuaug.device.streams import DeviceStream, takes_any_thread
-from gpuaug.device.uploads import staging, to_device
+from gpuaug.backends.cpu.kernels import resample_any, resample_rgb
+from gpuaug.backends.cpu.labels import resample_labels
+from gpuaug.backends.cpu.layout import describe
+from gpuaug.device import DeviceStream, staging, takes_any_thread, to_device
+from gpuaug.plan.passes import FILTER, SOURCE, TARGET, THEN, THEN_ROW, WINDOW
+from gpuaug.plan.rows import groups, picked, take
 from gpuaug.samples.jobs import Job, Results
 
 
@@ -86,3 +91,85 @@ _ALONE = CpuBackend(torch.device("cpu"), torch.contiguous_format)
 
 def render_alone(job: Job) -> None:
     _ALONE.begin().add(job)
+
+
+_UINT8, _FLOAT32, _INT64 = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.int64)
+_LIKE = {dtype: dtype.type(0) for dtype in (_UINT8, _FLOAT32, _INT64)}
+_WRITABLE: dict[torch.dtype, np.dtype] = {
+    torch.float32: _FLOAT32,
+    torch.uint8: _UINT8,
+    torch.int64: _INT64,
+}
+
+
+def render(job: Job) -> None:
+    """Write a loaded job's outputs to their places. Rows of one pass take one call together."""
+    programs, dtype = job.programs, _WRITABLE.get(job.dtype)
+    last = programs.passes[np.arange(len(job)), programs.counts - 1]
+    aim(last, holders_of(job, job.rows), job.rows)
+    is_direct = (programs.counts == 1) & (dtype is not None)
+    if dtype is not None and len(direct := is_direct.nonzero()[0]):
+        _resample(last.values[direct], picked(job.sources, direct), dtype, programs.labels)
+    # The others go one by one, so that a picture stays in the cache from each step to the next.
+    for position in (~is_direct).nonzero()[0].tolist():
+        try:
+            _render_row(job, position, last.values[position : position + 1], dtype)
+        except BadSample as problem:
+            job.results.failures.setdefault(int(job.rows[position]), problem)
+
+
+def _render_row(job: Job, position: int, last: ndarray, dtype: np.dtype | None) -> None:
+    programs, pixels = job.programs, job.sources[position]
+    for values in programs.passes.values[position, : programs.counts[position] - 1, None]:
+        planes = _into_new_planes(values, pixels, programs.labels)
+        then, row = map(int, values[0, THEN : THEN_ROW + 1].tolist())
+        if then >= 0:
+            step = programs.steps[then]
+            if (result := step.on_host(planes, row)) is None:
+                result = take(step, [row]).in_torch(torch.from_numpy(planes)[None])[0].numpy()
+            planes = result
+        pixels = planes.transpose(1, 2, 0)
+    if dtype is None:
+        planes = _into_new_planes(last, pixels, programs.labels)
+        write(job, job.rows[position : position + 1], torch.from_numpy(planes)[None])
+    else:
+        _resample(last, [pixels], dtype, programs.labels)
+
+
+def _into_new_planes(values: ndarray, pixels: ndarray, labels: bool) -> ndarray:
+    height, width, channels = map(int, values[0, TARGET + 1 : TARGET + 4].tolist())
+    dtype = _INT64 if labels and pixels.dtype.kind != "f" else _FLOAT32
+    planes = np.empty((channels, height, width), dtype)
+    describe(planes.transpose(1, 2, 0), values, 0, TARGET)
+    _resample(values, [pixels], dtype, labels)
+    return planes
+
+
+def _resample(values: ndarray, pictures: Sequence[ndarray], dtype: np.dtype, labels: bool) -> None:
+    """Run the passes `values`, which are aimed at outputs of `dtype`, on HWC pictures."""
+    pictures, note = list(pictures), describe.dispatcher
+    for row, pixels in enumerate(pictures):
+        if pixels.dtype is not _UINT8 or not pixels.flags.c_contiguous:
+            pixels = pictures[row] = _readable(pixels, values[row], labels)
+        note(pixels, values, row, SOURCE)
+    for (source, is_rgb), at in groups((p.dtype, p.shape[2] == 3) for p in pictures).items():
+        table = values if len(at) == len(values) else values[at]
+        if labels:
+            resample_labels(table, _LIKE[source], _LIKE[dtype])
+            continue
+        if is_rgb and source == _UINT8:
+            table = table[resample_rgb(table, dtype == _UINT8)]
+        if len(table):
+            resample_any(table, dtype == _UINT8, _LIKE[source])
+
+
+def _readable(pixels: ndarray, values: ndarray, labels: bool) -> ndarray:
+    """The pixels, or else their window alone in a type and layout that the kernels take."""
+    dtype = pixels.dtype
+    if dtype not in _LIKE or (dtype == _INT64 and not labels):
+        dtype = _INT64 if labels and dtype.kind != "f" else _FLOAT32
+    elif not values[FILTER] or pixels.strides[1] == pixels.shape[2] * pixels.itemsize:
+        return pixels
+    left, top, right, bottom = map(int, values[WINDOW : WINDOW + 4].tolist())
+    values[WINDOW : WINDOW + 4] = 0, 0, right - left, bottom - top
+    return np.array(pixels[top:bottom, left:right], dtype, order="C")

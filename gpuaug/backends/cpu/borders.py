@@ -7,8 +7,7 @@ import math
 import numpy as np
 
 from gpuaug._jit import helper
-from gpuaug.backends.cpu.intrinsics import pointer
-from gpuaug.backends.cpu.layout import Packed, border_at
+from gpuaug.backends.cpu.layout import Packed, border_at, pointer
 from gpuaug.plan.geometry import FAR, HORIZON
 from gpuaug.plan.passes import BORDER_COUNT, BOUNDS, FILL, NEAREST, NEAREST_BIAS, SAMPLING
 

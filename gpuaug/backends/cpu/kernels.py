@@ -9,10 +9,19 @@ import numpy as np
 from gpuaug._jit import helper, kernel
 from gpuaug.backends.cpu import samplers
 from gpuaug.backends.cpu.borders import is_affine, paint, shown_span
-from gpuaug.backends.cpu.intrinsics import pointer, saturated, size_of
-from gpuaug.backends.cpu.layout import Packed, Pixels, border_at, cut, flipped, pixels_at
+from gpuaug.backends.cpu.layout import (
+    Packed,
+    Pixels,
+    border_at,
+    cut,
+    flipped,
+    pixels_at,
+    pointer,
+    saturated,
+    size_of,
+)
 from gpuaug.backends.cpu.resize import resize
-from gpuaug.backends.cpu.rgb import ENTRY_BYTES, LANES
+from gpuaug.backends.cpu.samplers import ENTRY_BYTES, LANES
 from gpuaug.plan.passes import (
     BICUBIC,
     BORDER_COUNT,

@@ -9,8 +9,7 @@ import numpy as np
 
 from gpuaug._jit import helper, kernel
 from gpuaug.backends.cpu.borders import is_affine, mapped, shown_span, span
-from gpuaug.backends.cpu.intrinsics import pointer
-from gpuaug.backends.cpu.layout import Packed, Pixels, border_at, cut, flipped, pixels_at
+from gpuaug.backends.cpu.layout import Packed, Pixels, border_at, cut, flipped, pixels_at, pointer
 from gpuaug.backends.cpu.samplers import folded
 from gpuaug.plan.geometry import FAR
 from gpuaug.plan.passes import (

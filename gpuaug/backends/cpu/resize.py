@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuaug._jit import helper
-from gpuaug.backends.cpu.intrinsics import (
+from gpuaug.backends.cpu.layout import (
+    Packed,
+    Pixels,
     add_weighted,
     pointer,
     saturated,
@@ -15,7 +17,6 @@ from gpuaug.backends.cpu.intrinsics import (
     store_quad,
     zero_quad,
 )
-from gpuaug.backends.cpu.layout import Packed, Pixels
 from gpuaug.backends.taps import axis_taps
 from gpuaug.plan.passes import FILTER, MIDDLE, ORIGIN, STEP
 

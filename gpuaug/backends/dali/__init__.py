@@ -14,14 +14,13 @@ import numpy as np
 import torch
 
 from gpuaug._errors import BadSample, warn_once
-from gpuaug.backends.dali.feeds import can_resample, feeds
-from gpuaug.backends.dali.graph import Variant, define
+from gpuaug.backends.base import Outputs, holders_of
+from gpuaug.backends.dali.graph import Variant, can_resample, define, feeds
 from gpuaug.backends.dali.pool import PipelinePool, RunFailed
 from gpuaug.backends.dali.scans import needs_host
 from gpuaug.backends.dali.settings import Settings, read_settings
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.backends.kornia.warp import paint
-from gpuaug.backends.outputs import Outputs, holders_of
+from gpuaug.backends.kornia.resample import paint
 from gpuaug.backends.parts import PartedWork, by_column
 from gpuaug.plan import geometry
 from gpuaug.plan.passes import COPY, Passes

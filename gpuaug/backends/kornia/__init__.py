@@ -1,17 +1,23 @@
-"""Decodes on the host, uploads the pixels as they are stored, and augments them in batches."""
+"""Decodes on the host, uploads the stored pixels, and runs like rows' passes in one call each."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable, Iterator
+
 import numpy as np
 import torch
+from numpy import ndarray
+from torch import Tensor
 
-from gpuaug.backends.base import stages_of
-from gpuaug.backends.kornia.rounds import run_rounds
-from gpuaug.backends.outputs import Outputs
+from gpuaug._errors import BadSample
+from gpuaug.backends.base import Outputs, stages_of, write
+from gpuaug.backends.kornia.resample import middles, paint, picks_pixels, warp
 from gpuaug.backends.parts import PartedWork, by_column
-from gpuaug.backends.triton.launch import FusedPasses
-from gpuaug.device.streams import DeviceStream
-from gpuaug.device.uploads import upload_all
+from gpuaug.backends.triton import FusedPasses
+from gpuaug.device import DeviceStream, upload, upload_all
+from gpuaug.plan.passes import COPY, Passes
+from gpuaug.plan.rows import groups, picked, take
+from gpuaug.plan.steps.function import Call
 from gpuaug.samples.jobs import Job
 
 _WIDER = {"b1": "u1", "u2": "i4", "u4": "i8", "u8": "i8"}
@@ -77,3 +83,103 @@ def _travelling_type(stored: np.dtype, wanted: torch.dtype) -> np.dtype:
         return np.dtype("f8" if wanted == torch.float64 else "f4")
     code = stored.str[1:]
     return np.dtype(_WIDER.get(code, code))
+
+
+# Output pixels in one batched call, which bound its temporaries. The CPU's should stay in cache.
+_PIXELS_AT_ONCE = 2**22
+_PIXELS_AT_ONCE_ON_CPU = 2**18
+# torch can store these types, but do little else with them.
+_STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
+
+
+def run_rounds(job: Job, fused: FusedPasses | None) -> None:
+    """Take every row through its program and into its place. Its sources are HWC tensors."""
+    pictures, counts, at = list(job.sources), job.programs.counts, np.arange(len(job))
+    for stage in range(counts.max()):
+        is_left = ~fused.run_first(job, pictures) if fused and not stage else np.ones(len(at), bool)
+        if is_left.any():
+            _run_passes(job, stage, at[is_left], pictures)
+        at = at[counts[at] > stage + 1]
+        if len(at):
+            at = _run_steps(job, job.programs.passes[at, stage], at, pictures)
+
+
+def _calls(kinds: Iterable[Hashable], shapes: ndarray, like: Tensor) -> Iterator[ndarray]:
+    """Positions of one kind, as many at a time as make a call. `shapes` are (C, H, W)."""
+    most = _PIXELS_AT_ONCE_ON_CPU if like.is_cpu else _PIXELS_AT_ONCE
+    for alike in groups(kinds).values():
+        channels, height, width = shapes[alike[0]].tolist()
+        count = max(1, int(most // (height * width * -(-channels // 4))))
+        yield from (np.array(alike[start : start + count]) for start in range(0, len(alike), count))
+
+
+def _keep(pictures: list[Tensor], at: ndarray, results: Tensor) -> None:
+    for position, pixels in zip(at.tolist(), results.permute(0, 2, 3, 1).unbind(), strict=True):
+        pictures[position] = pixels
+
+
+def _run_passes(job: Job, stage: int, at: ndarray, pictures: list[Tensor]) -> None:
+    passes, is_last = job.programs.passes[at, stage], job.programs.counts[at] == stage + 1
+    shapes = np.column_stack([passes.outputs, passes.size])
+    # Affine maps are kept apart from perspective ones, which are computed less exactly.
+    traits = np.column_stack([
+        shapes, is_last, passes.inputs, passes.filter > 0, passes.sampling, passes.edge,
+        picks_pixels(passes), passes.ceiling, passes.is_affine(), passes.mixed,
+    ])  # fmt: skip
+    inputs = picked(pictures, at)
+    kinds = zip(map(tuple, traits.tolist()), (picture.dtype for picture in inputs), strict=True)
+    label_type = torch.int64 if job.dtype in _STORAGE_ONLY else job.dtype
+    for alike in _calls(kinds, shapes, inputs[0]):
+        results = _resample(
+            picked(inputs, alike), passes[alike], job.programs.labels and label_type
+        )
+        if is_last[alike[0]]:
+            write(job, job.rows[at[alike]], results)
+        else:
+            _keep(pictures, at[alike], results)
+
+
+def _run_steps(job: Job, passes: Passes, at: ndarray, pictures: list[Tensor]) -> ndarray:
+    """Run what follows each of these passes. Returns the positions that have not failed."""
+    steps, thens = job.programs.steps, passes.then.astype(int).tolist()
+    shapes, is_sound = np.column_stack([passes.outputs, passes.size]), np.ones(len(at), bool)
+    # A user's function may fail, and must fail only its own sample.
+    kinds = (
+        (then, *shape, number * (then >= 0 and isinstance(steps[then], Call)))
+        for number, (then, shape) in enumerate(zip(thens, shapes.tolist(), strict=True))
+    )
+    for alike in _calls(kinds, shapes, pictures[0]):
+        if (then := thens[alike[0]]) >= 0:
+            step = take(steps[then], passes.then_row[alike].astype(int))
+            pixels = torch.stack(
+                [picture.permute(2, 0, 1) for picture in picked(pictures, at[alike])]
+            )
+            try:
+                _keep(pictures, at[alike], step.run(pixels))
+            except BadSample as problem:
+                job.results.failures.setdefault(int(job.rows[at[alike[0]]]), problem)
+                is_sound[alike] = False
+    return at[is_sound]
+
+
+def _resample(pictures: list[Tensor], passes: Passes, label_type: torch.dtype | bool) -> Tensor:
+    finite = not pictures[0].is_floating_point()
+    resized = middles(pictures, passes)
+    pixels = torch.stack(resized) if passes.sampling[0] == COPY else warp(resized, passes, finite)
+    pixels = pixels.to(label_type) if label_type else _recolour(pixels.float(), passes)
+    paint(pixels, passes, finite)
+    return pixels
+
+
+def _recolour(pixels: Tensor, passes: Passes) -> Tensor:
+    inputs, outputs = pixels.shape[1], int(passes.outputs[0])
+    scale, offset = passes.scale[:, :outputs, None], passes.offset[:, :outputs, None]
+    weights = passes.mix[:, :outputs, :inputs] * scale if passes.mixed[0] else scale
+    table = upload(np.concatenate([weights, offset], 2), np.float32, pixels.device)
+    *shares, mixed = table[..., None, None].unbind(2)
+    if not passes.mixed[0]:
+        return pixels.mul_(shares[0]).add_(mixed)
+    # A matrix product would be subject to the user's TF32 setting.
+    for share, plane in zip(shares, pixels.split(1, dim=1), strict=True):
+        mixed = torch.addcmul(mixed, share, plane)
+    return mixed

@@ -10,8 +10,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from gpuaug.backends.triton import launch
-from gpuaug.plan import fixed_point, passes
+from gpuaug.backends.triton import TILE_WIDTH as _TILE_WIDTH
+from gpuaug.plan import geometry, passes
 
 
 def _constants(names: str) -> list[tl.constexpr]:
@@ -25,10 +25,10 @@ MATRIX, FILTER, SAMPLING, NEAREST, CEILING = _constants("MATRIX FILTER SAMPLING 
 MIXED, CAPACITY, TAIL = _constants("MIXED CAPACITY TAIL")
 BORDER_COUNT, FIRST_BORDER, BOUNDS, FILL = _constants("BORDER_COUNT FIRST_BORDER BOUNDS FILL")
 
-BITS = tl.constexpr(fixed_point.BITS)
-HALF = tl.constexpr(1 << fixed_point.BITS - 1)
-NEAREST_BIAS = tl.constexpr(int(passes.NEAREST_BIAS * 2**fixed_point.BITS))
-TILE_WIDTH = tl.constexpr(launch.TILE_WIDTH)
+BITS = tl.constexpr(geometry.BITS)
+HALF = tl.constexpr(1 << geometry.BITS - 1)
+NEAREST_BIAS = tl.constexpr(int(passes.NEAREST_BIAS * 2**geometry.BITS))
+TILE_WIDTH = tl.constexpr(_TILE_WIDTH)
 
 
 @triton.jit

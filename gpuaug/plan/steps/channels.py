@@ -11,9 +11,9 @@ from numpy import float32, ndarray
 from torch import Tensor
 
 from gpuaug._jit import helper, kernel
-from gpuaug.device.uploads import upload
+from gpuaug.device import upload
 from gpuaug.plan.ops import Colour, PixelOp
-from gpuaug.plan.steps.common import ONE, beside, check_grey_or_rgb, clamped, flat
+from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped, flat
 
 LUMA = (0.2989, 0.587, 0.114)
 """The shares of red, green and blue in grey."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuaug.device.uploads import upload
+from gpuaug.device import upload
 from gpuaug.plan import sampling
 from gpuaug.plan.ops import Interpolation, PixelOp
 from gpuaug.plan.passes import NEAREST_BIAS

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from gpuaug._jit import helper, kernel
 from gpuaug.plan.ops import PixelOp
-from gpuaug.plan.steps.common import ONE, beside, check_grey_or_rgb, clamped
+from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped
 
 _NEGLIGIBLE_TAP = 1e-8
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from gpuaug._errors import Misuse
-from gpuaug.device.uploads import upload
+from gpuaug.device import upload
 from gpuaug.plan.ops import PixelOp
-from gpuaug.plan.steps.common import check_grey_or_rgb
+from gpuaug.plan.steps import check_grey_or_rgb
 from gpuaug.plan.steps.tones import stepped
 
 _LONGEST_SIDE = 65500

@@ -14,7 +14,7 @@ from torch import Tensor
 from gpuaug._errors import Misuse
 from gpuaug._jit import helper, kernel
 from gpuaug.plan.ops import PixelOp, Values, per_channel
-from gpuaug.plan.steps.common import ONE, beside, clamped
+from gpuaug.plan.steps import ONE, beside, clamped
 
 # Odd, with well-spread bits, and within int32. Products wrap around.
 _MULTIPLIERS = (0x61C88647, 0x21F0AAAD, 0x735A2D97)

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpuaug._errors import Misuse
 from gpuaug._jit import kernel
 from gpuaug.plan.ops import Colour, PixelOp
-from gpuaug.plan.steps.common import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat
+from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat
 
 _INVERSION = Colour((-1.0,), (1.0,))
 

@@ -5,20 +5,100 @@ What can be recorded is. Anything else computes the pixels on the CPU and goes o
 
 from __future__ import annotations
 
+import operator
+import weakref
 from collections.abc import Callable, Iterator
 from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gpuaug._errors import warn_once
+from gpuaug._errors import Misuse, warn_once
 from gpuaug.samples import nest
 from gpuaug.samples.arrays import forms
-from gpuaug.samples.arrays.aliasing import Family, View
-from gpuaug.samples.arrays.torchlike import TorchLike
-from gpuaug.samples.recording import Recorder
 from gpuaug.samples.sources import as_array
+from gpuaug.samples.tracks import Recorder
+
+View = Callable[[Any], Any]
+"""Takes an array to one of its views."""
+
+
+class Family:
+    """An image and the views taken of it, each of which lists the way to it in `_views`.
+
+    They stay recorded until one of them is computed. From then on they are views of one array,
+    and if that is written to, it replaces what was recorded.
+    """
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._array: np.ndarray | None = None
+        self._as_computed: bytes | None = None
+
+    def pixels(self, views: tuple[View, ...]) -> np.ndarray:
+        if self._array is None:
+            track = self._base._track()
+            self._array = track.leaf._compute(track)[0]
+            self._as_computed = self._array.tobytes()
+        pixels = self._array
+        for view in views:
+            pixels = view(pixels)
+        return pixels
+
+    def is_written_to(self) -> bool:
+        if self._array is None:
+            return False
+        if self._as_computed is not None and self._array.tobytes() != self._as_computed:
+            self._as_computed = None
+        return self._as_computed is None
+
+    def is_shared(self) -> bool:
+        """Whether a change to one member could be seen through something else."""
+        return self._array is not None or len(self.members) > 1
+
+
+class TorchLike:
+    """What is left of `torch.from_numpy(image).permute(2, 0, 1).float()` with no `from_numpy`."""
+
+    def permute(self: Any, *dims: Any) -> Any:
+        return self.transpose(*dims)
+
+    def contiguous(self: Any) -> Any:
+        return self.copy()
+
+    def unsqueeze(self: Any, dim: int) -> Any:
+        before, after = (slice(None),) * dim, (slice(None),) * ~dim
+        return self[(*before, None)] if dim >= 0 else self[(..., None, *after)]
+
+    def to(self: Any, dtype: Any) -> Any:
+        dtype = getattr(dtype, "dtype", dtype)  # As torch.FloatTensor and its kin have.
+        if not isinstance(dtype, torch.dtype):
+            raise Misuse(f"an image takes only a dtype here, not {dtype!r}. The loader moves it.")
+        return self.astype(torch.empty(0, dtype=dtype, device="cpu").numpy().dtype)
+
+    type = to
+
+    def long(self: Any) -> Any:
+        return self.astype(np.int64)
+
+    def float(self: Any) -> Any:
+        return self.astype(np.float32)
+
+    def double(self: Any) -> Any:
+        return self.astype(np.float64)
+
+
+def _method(operation: Any) -> Any:
+    return lambda image, other: operation(image, other)
+
+
+for _name, _operation in {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}.items():
+    setattr(TorchLike, _name, _method(getattr(operator, _operation)))
+    setattr(TorchLike, f"{_name}_", _method(getattr(operator, f"i{_operation}")))
+
 
 _MOST_CONSTANTS = 16
 _ALL, _REVERSED = slice(None), slice(None, None, -1)

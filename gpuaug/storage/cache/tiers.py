@@ -14,8 +14,7 @@ import torch
 
 from gpuaug._errors import warn_once
 from gpuaug._machine import ranks_on_this_machine
-from gpuaug.device.streams import DeviceStream
-from gpuaug.device.uploads import upload_all
+from gpuaug.device import DeviceStream, upload_all
 from gpuaug.storage.cache.settings import format_size
 
 HOST = torch.device("cpu")

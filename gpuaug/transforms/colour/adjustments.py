@@ -1,16 +1,18 @@
-"""Changes of colour and tone. They act on images alone."""
+"""Changes of colour and tone, and a user's own function of pixels. They act on images alone."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 
 import numpy as np
+import torch
 
 from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.steps.channels import ADJUSTMENTS, CONTRAST, IDLE, Grey, GreyToRgb, Jitter, Shuffle
 from gpuaug.plan.steps.filters import Sharpen
+from gpuaug.plan.steps.function import Call, Portable
 from gpuaug.plan.steps.tones import Autocontrast, Equalize, Invert, Posterize, Solarize
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
@@ -191,3 +193,20 @@ class RandomAdjustSharpness(Sometimes):
 
     def _op(self, chosen: Plan) -> PixelOp:
         return Sharpen(np.full(len(chosen), self.sharpness_factor))
+
+
+class Lambda(Transform):
+    """Run `function` on each image, on the device. Masks, boxes and points pass by.
+
+    It takes a (C, H, W) tensor in the image's type and units at that step, which it may change in
+    place, and returns one of the same shape and type. It must not move pixels: derive geometry
+    from `Geometric`. Inside it, `gpuaug.rng()` follows the loader's seed.
+    """
+
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if not callable(function):
+            raise TypeError(f"Lambda takes a function of one tensor, not {function!r}.")
+        self.function = Portable(function)
+
+    def _extend(self, plan: Plan) -> None:
+        plan.add(Call(self.function, plan.seeds()))

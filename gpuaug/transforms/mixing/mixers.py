@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaug.device.uploads import upload
+from gpuaug.device import upload
 from gpuaug.plan.draws import rng
 from gpuaug.samples.nest import Path
 from gpuaug.samples.tags import ROLE, inherit
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.containers import BatchPlan
-from gpuaug.transforms.mixing import batches, tiles
-from gpuaug.transforms.mixing.batches import LabelsGetter, Parts
-from gpuaug.transforms.mixing.tiles import Tile
+from gpuaug.transforms.mixing import batches
+from gpuaug.transforms.mixing.batches import LabelsGetter, Parts, Tile
 
 
 class _Mixer(Transform):
@@ -164,7 +163,7 @@ class CutMix(_Pairing):
                 zip(starts.tolist(), extents.tolist(), strict=True)
             )
         ]
-        return tiles.pasted(parts, layout), *_pairs(1 - extents.prod(1) / size.prod())
+        return batches.pasted(parts, layout), *_pairs(1 - extents.prod(1) / size.prod())
 
 
 class Mosaic(_Mixer):
@@ -200,7 +199,7 @@ class Mosaic(_Mixer):
             for at, tile in enumerate(four):
                 sources[row, at] = tile.source
                 shares[row, at] = math.prod(tile.size) / math.prod(parts.size)
-        return tiles.pasted(parts, layout) | tiles.carried(parts, layout), sources, shares
+        return batches.pasted(parts, layout) | batches.carried(parts, layout), sources, shares
 
     def _tiles(self, row: int, parts: Parts, generator: np.random.Generator) -> list[Tile]:
         height, width = parts.size

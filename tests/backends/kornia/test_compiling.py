@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from gpuaug.backends.triton import launch
+from gpuaug.backends import triton as launch
 from gpuaug.loader.threads import is_compiling
 
 triton = pytest.importorskip("triton", minversion="3.6")

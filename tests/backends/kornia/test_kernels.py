@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from gpuaug import GpuaugWarning
+from gpuaug.backends import triton as launch
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.backends.triton import launch
 from gpuaug.plan.ops import Colour, Fill
 from gpuaug.plan.steps.tones import Quantize
 from tests.backends import programs

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from gpuaug.backends.kornia import rounds
-from gpuaug.backends.selfcheck import memory, probe, verdicts
+from gpuaug.backends import kornia
+from gpuaug.backends.selfcheck import probe, verdicts
 from gpuaug.backends.selfcheck.verdicts import MARK, Verdict, examine
 from gpuaug.plan.steps.channels import IDLE, Jitter
 
@@ -87,7 +87,7 @@ def _idle_if_jitter(step):
 )
 def test_the_probe_catches_a_planted_mistake(monkeypatch, name, mistake, words):
     assert probe.check("kornia", CPU).status == "ok"
-    monkeypatch.setattr(rounds, name, mistake(getattr(rounds, name)))
+    monkeypatch.setattr(kornia, name, mistake(getattr(kornia, name)))
     verdict = probe.check("kornia", CPU)
     assert verdict.status == "failed"
     assert words in verdict.detail
@@ -95,7 +95,7 @@ def test_the_probe_catches_a_planted_mistake(monkeypatch, name, mistake, words):
 
 def test_a_path_that_falls_back_does_not_pass(monkeypatch):
     pytest.importorskip("triton", minversion="3.6")
-    monkeypatch.setattr("gpuaug.backends.triton.launch._launch", None)
+    monkeypatch.setattr("gpuaug.backends.triton._launch", None)
     with pytest.warns(UserWarning, match="Triton"):
         assert probe.check("triton", CPU).status == "failed"
 
@@ -112,19 +112,19 @@ def examined(monkeypatch, tmp_path):
         return {path: Verdict(path, status.get(path, "ok"), "") for path in wanted}
 
     monkeypatch.setenv("GPUAUG_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(memory, "examine", examine)
+    monkeypatch.setattr(verdicts, "examine", examine)
     return paths
 
 
 def in_a_new_process(paths):
-    memory._in_this_process.clear()
-    return memory.verdicts_on(paths, CPU)
+    verdicts._in_this_process.clear()
+    return verdicts.verdicts_on(paths, CPU)
 
 
 def test_only_decided_verdicts_outlast_the_process(examined):
     paths = ["kornia", "triton", "dali", "timing"]
-    first = memory.verdicts_on(paths, CPU)
-    assert memory.verdicts_on(paths, CPU) == in_a_new_process(paths) == first
+    first = verdicts.verdicts_on(paths, CPU)
+    assert verdicts.verdicts_on(paths, CPU) == in_a_new_process(paths) == first
     assert examined == [*paths, "triton", "timing"]
 
 
@@ -140,9 +140,9 @@ def test_a_new_version_or_a_damaged_record_checks_again(examined, monkeypatch, t
 
 def test_ranks_starting_together_check_once(examined, monkeypatch):
     apart = type("SharesNothing", (), {"setdefault": lambda *_: {}})()
-    monkeypatch.setattr(memory, "_in_this_process", apart)
+    monkeypatch.setattr(verdicts, "_in_this_process", apart)
     with ThreadPoolExecutor(4) as ranks:
-        found = list(ranks.map(lambda _: memory.verdicts_on(["kornia"], CPU), range(4)))
+        found = list(ranks.map(lambda _: verdicts.verdicts_on(["kornia"], CPU), range(4)))
     assert examined == ["kornia"]
     assert list(map(statuses, found)) == [["ok"]] * 4
 
@@ -150,5 +150,5 @@ def test_ranks_starting_together_check_once(examined, monkeypatch):
 def test_an_unwritable_home_only_forgets(examined, tmp_path):
     (tmp_path / "home").write_text("a file where the folder should be")
     for _ in range(2):
-        assert statuses(memory.verdicts_on(["kornia"], CPU)) == ["ok"]
+        assert statuses(verdicts.verdicts_on(["kornia"], CPU)) == ["ok"]
     assert examined == ["kornia"]

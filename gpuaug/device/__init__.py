@@ -1,1 +1,0 @@
-"""Streams and uploads: how gpuaug shares a device with the training step."""
