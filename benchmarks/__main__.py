@@ -28,8 +28,7 @@ from benchmarks.contenders import CONTENDERS, NAMES
 from benchmarks.workloads import WORKLOADS, case_of
 from gpuaug.bench import report
 from gpuaug.bench.comparison import Result, compare
-from gpuaug.bench.contenders import Contender
-from gpuaug.bench.workloads import Case
+from gpuaug.bench.workloads import Case, Contender
 from gpuaug.cli import options
 
 

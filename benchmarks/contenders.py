@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from benchmarks.workloads import WORKLOADS
-from gpuaug.bench import contenders
-from gpuaug.bench.contenders import Contender
+from gpuaug.bench import workloads
+from gpuaug.bench.workloads import Contender
 
 
 def ours(backend: str, device: str, cache: str | None = None) -> Contender:
-    on_photos = contenders.ours(backend, device, cache)
+    on_photos = workloads.ours(backend, device, cache)
     return dataclasses.replace(on_photos, builder="benchmarks.loaders:with_gpuaug")
 
 
@@ -40,7 +40,7 @@ def turboloader(cached: bool = False) -> Contender:
     return Contender("turboloader", builder, "cpu", cached, needs, {"decoded": cached})
 
 
-_SKIMAGE = dataclasses.replace(contenders.SKIMAGE, builder="benchmarks.peers.skimage:with_skimage")
+_SKIMAGE = dataclasses.replace(workloads.SKIMAGE, builder="benchmarks.peers.skimage:with_skimage")
 _FLOOR = Contender("decode-alone", "benchmarks.peers.floor:decode_alone", augments=False)
 _GEOMETRY = {"photos", "eval", "streets", "camera"}
 _COLOUR = {"simclr", "randaugment"}

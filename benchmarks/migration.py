@@ -26,9 +26,8 @@ from benchmarks import inputs
 from gpuaug._machine import usable_cores
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
-from gpuaug.bench.contenders import Contender
 from gpuaug.bench.loaders import Mapped, in_gpuaug, in_workers
-from gpuaug.bench.workloads import PHOTO_BATCH_SIZE, Case, Epochs
+from gpuaug.bench.workloads import PHOTO_BATCH_SIZE, Case, Contender, Epochs
 from gpuaug.cli import options
 
 TARGET_GAIN = 10

@@ -38,8 +38,7 @@ from benchmarks.peers.torchvision import torchvision_transform
 from benchmarks.unet import CLASSES, VOID, SmallUNet
 from gpuaug import transforms as T
 from gpuaug.bench import loaders, report
-from gpuaug.bench.contenders import ours
-from gpuaug.bench.workloads import MEAN, STD
+from gpuaug.bench.workloads import MEAN, STD, ours
 from gpuaug.cli import options
 
 TARGET_AGREEMENT = 0.97

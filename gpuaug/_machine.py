@@ -38,6 +38,10 @@ def ranks_on_this_machine() -> int:
     return 1
 
 
+def cores_of_this_rank() -> int:
+    return max(1, usable_cores() // ranks_on_this_machine())
+
+
 def home() -> Path:
     """The folder for the compiled kernels, the default disk cache and the self-check's verdicts."""
     if chosen := os.environ.get("GPUAUG_HOME"):

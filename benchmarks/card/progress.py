@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from gpuaug.bench.contenders import missing_package
+from gpuaug.bench.workloads import missing_package
 
 FILE_VARIABLE = "GPUAUG_CARD_PROGRESS"
 DEADLINE_VARIABLE = "GPUAUG_CARD_DEADLINE"

@@ -14,7 +14,7 @@ from benchmarks.card.rows import MODEL_ALONE
 from benchmarks.card.stages import Outcome, Stage
 from gpuaug.bench import report
 from gpuaug.bench.comparison import Result
-from gpuaug.bench.contenders import missing_package
+from gpuaug.bench.workloads import missing_package
 
 REHEARSAL = (
     "REHEARSAL on a stand-in card, at tiny sizes. It shows that the stages run, and no speed."

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from benchmarks.contenders import CONTENDERS, albumentations, dali, kornia, ours, torchvision
-from gpuaug.bench.contenders import Contender
+from gpuaug.bench.workloads import Contender
 
 MODEL_ALONE = Contender("model alone", "benchmarks.card.training:fixed_batch", "cuda")
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.card import progress
-from gpuaug.bench.contenders import missing_package
+from gpuaug.bench.workloads import missing_package
 
 _LONGEST_SILENCE_SECONDS = 45
 

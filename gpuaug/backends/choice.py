@@ -10,8 +10,7 @@ import torch
 
 from gpuaug._errors import BackendUnavailable, warn_once
 from gpuaug.backends import routes
-from gpuaug.backends.base import Backend
-from gpuaug.backends.parts import gist
+from gpuaug.backends.base import Backend, gist
 from gpuaug.backends.selfcheck.verdicts import TIMING, Verdict, absence, passed_in, verdicts_on
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def open_backend(name: str, device: torch.device, memory_format: torch.memory_fo
     if name not in BACKENDS:
         raise ValueError(f"backend is {name!r}. Choose one of {', '.join(map(repr, BACKENDS))}.")
     if name == "cpu" or (name == "auto" and device.type == "cpu"):
-        return _cpu(device, memory_format)
+        return routes.on_the_cpu(device, memory_format)
     if name == "auto":
         return _best(device, memory_format)
     if name == "dali":
@@ -84,7 +83,7 @@ def _best(device: torch.device, memory_format: torch.memory_format) -> Backend:
     passed, timings = passed_in(verdicts), timing.timings if timing else ()
     # Plain torch needs no proof: a card that admits only one process can give none.
     if verdicts["kornia"].status == "failed":
-        backend, timing = _cpu(device, memory_format), None
+        backend, timing = routes.on_the_cpu(device, memory_format), None
     else:
         host_decoded = _kornia(device, memory_format)
         try:
@@ -135,12 +134,6 @@ def turned_on(paths: Sequence[str]) -> list[str]:
 
 def _is_off(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ("0", "false", "no", "off")
-
-
-def _cpu(device: torch.device, memory_format: torch.memory_format) -> Backend:
-    from gpuaug.backends.cpu import CpuBackend
-
-    return CpuBackend(device, memory_format)
 
 
 def _kornia(device: torch.device, memory_format: torch.memory_format) -> KorniaBackend:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import torch
 
 from gpuaug.backends.base import Backend, BatchWork
 from gpuaug.codecs.types import Opened
@@ -80,17 +81,21 @@ def account(passed: Collection[str], timings: Sequence[Timing]) -> Iterator[str]
         yield from (f"  {ROUTES[t.route]}: {t}" for t in timings if t.size == size)
 
 
+def on_the_cpu(device: torch.device, memory_format: torch.memory_format) -> Backend:
+    from gpuaug.backends.cpu import CpuBackend
+
+    return CpuBackend(device, memory_format)
+
+
 def open_route(route: str, host_decoded: KorniaBackend) -> Backend:
     """A route's backend, on the device of the one that takes all other pixels."""
     device, memory_format = host_decoded.device, host_decoded.memory_format
     if route == "cpu":
-        from gpuaug.backends.cpu import CpuBackend
-
-        return CpuBackend(device, memory_format)
+        return on_the_cpu(device, memory_format)
     if route not in ("dali", "dali-card"):
         return host_decoded
     from gpuaug.backends.dali import DaliBackend
-    from gpuaug.backends.dali.settings import read_settings
+    from gpuaug.backends.dali.graph import read_settings
 
     settings = read_settings()
     if route == "dali-card":

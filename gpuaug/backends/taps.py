@@ -19,13 +19,6 @@ def filter_taps(
     Output i is the sum over k of `weights[i, k] * input[first[i] + k]`, all within the input.
     Returns `first` (int32) and `weights` (float32).
     """
-    return axis_taps(start, step, count, limit, code)
-
-
-@helper
-def axis_taps(
-    start: float, step: float, count: int, limit: int, code: int
-) -> tuple[np.ndarray, np.ndarray]:
     width = max(abs(step), 1.0)
     if code == GAUSSIAN:
         radius = int(2 * (width - 1) + 0.5) + 1.0

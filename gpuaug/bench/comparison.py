@@ -24,8 +24,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from gpuaug.bench.contenders import Contender
-from gpuaug.bench.workloads import Case
+from gpuaug.bench.workloads import Case, Contender
 
 _PATIENCE_SECONDS = 600
 

@@ -19,8 +19,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from gpuaug.bench.contenders import Contender
-from gpuaug.bench.workloads import MEAN, STD, Case
+from gpuaug.bench.workloads import MEAN, STD, Case, Contender
 from gpuaug.diagnosis.watching import bytes_in
 
 _FEWEST_WAVES = 4

@@ -18,9 +18,8 @@ from typing import Any
 from gpuaug._machine import usable_cores
 from gpuaug.bench import report
 from gpuaug.bench.comparison import Result, compare
-from gpuaug.bench.contenders import standard_contenders
-from gpuaug.bench.verdict import verdict
-from gpuaug.bench.workloads import PHOTO_STEPS, Case
+from gpuaug.bench.report import verdict
+from gpuaug.bench.workloads import PHOTO_STEPS, Case, standard_contenders
 from gpuaug.cli import options
 
 _GENERATED_IMAGES = 64

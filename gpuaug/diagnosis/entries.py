@@ -81,11 +81,7 @@ def _plain(node: Any) -> Any:
 
 
 def _tensors(node: Any) -> Iterator[torch.Tensor]:
-    if isinstance(node, torch.Tensor):
-        yield node
-    elif found := nest.entries(node):
-        for value in found[1]:
-            yield from _tensors(value)
+    return (entry for _, entry in nest.ends(node) if isinstance(entry, torch.Tensor))
 
 
 def _true_sizes(batch: Any) -> torch.Tensor | None:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from gpuaug import skimage, transforms
-from gpuaug.diagnosis.watching import Report, unwrapped
+from gpuaug.diagnosis.watching import unwrapped
 from gpuaug.loader.monitor import display
 from gpuaug.transforms.arguments import positive_int
 
@@ -73,7 +73,7 @@ class Call(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Profile(Report):
+class Profile(display.Report):
     """Where `__getitem__` spends its time. `calls` has the slowest first."""
 
     samples: int

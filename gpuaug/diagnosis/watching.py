@@ -7,23 +7,22 @@ import dataclasses
 import re
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from time import perf_counter, thread_time
 from typing import Any, Generic, Self, TypeVar
 
 from torch.utils import data
 
-from gpuaug._machine import ranks_on_this_machine, usable_cores
+from gpuaug._machine import cores_of_this_rank
 from gpuaug.loader import DataLoader
 from gpuaug.loader.monitor import display, verdicts
-from gpuaug.loader.monitor.recorder import Span
+from gpuaug.loader.monitor.recorder import History, Span
 from gpuaug.loader.monitor.verdicts import KEEPING_UP, Slowdown, Staffing, Stage
 from gpuaug.samples import nest
 from gpuaug.storage.cache.settings import format_size
 
 T = TypeVar("T")
-_MOST_SPANS = 512
 _RECENT_WAITS = 1024
 _FIRST_MEMORY_READING = 4
 _NOTABLE_GROWTH = 64e6
@@ -128,27 +127,20 @@ def _rows(batch: Any) -> int | None:
     return next(filter(None, map(_rows, values)), None)
 
 
-class Timeline:
+class Timeline(History):
     """A run, in bounded memory. `spans` omit first batches, and book all waits to the dataset."""
 
     def __init__(self) -> None:
-        self.workers = self.batches = self.samples = self.passes = 0
-        self.first_wait = self.later_first_waits = self.computing = 0.0
-        self.spans: list[Span] = []
+        super().__init__()
+        self.batches, self.samples, self.computing, self._place = 0, 0, 0.0, 0
         self.waits: deque[tuple[int, float]] = deque(maxlen=_RECENT_WAITS)
         """The latest waits, each with its batch's place in its pass."""
         self.memory: list[tuple[int, int]] = []
         """Counts of batches, ever further apart, and the bytes in use then."""
-        self._place = 0
-        self._span_rounds = 1
 
     def add_start(self, samples: int, waited: float) -> None:
-        if self.passes:
-            self.later_first_waits += waited
-        else:
-            self.first_wait = waited
-        self.passes, self._place = self.passes + 1, 0
-        self.batches, self.samples = self.batches + 1, self.samples + samples
+        self.note_start(waited)
+        self.batches, self.samples, self._place = self.batches + 1, self.samples + samples, 0
 
     def add(self, samples: int, waited: float, computed: float, step: float) -> None:
         """`computed` is the part of the wait for which this thread was running."""
@@ -156,14 +148,8 @@ class Timeline:
         self.computing += computed
         self._place += 1
         self.waits.append((self._place, waited))
-        span, spans = Span(1, samples, samples, waited, step, dataset=waited), self.spans
         # Workers deliver in bursts, so a span covers whole rounds of them.
-        if spans and spans[-1].batches < self._span_rounds * max(1, self.workers):
-            span = spans.pop().plus(span)
-        elif len(spans) == _MOST_SPANS:
-            self.spans = spans = list(map(Span.plus, spans[::2], spans[1::2]))
-            self._span_rounds *= 2
-        spans.append(span)
+        self.append(Span(1, samples, samples, waited, step, dataset=waited), max(1, self.workers))
 
     def read_memory(self, workers: Any) -> None:
         due = 1.25 * self.memory[-1][0] if self.memory else _FIRST_MEMORY_READING
@@ -181,20 +167,8 @@ def bytes_in(file: str, field: str) -> int:
     return 0
 
 
-class Report:
-    """Shows a title, rows and advice, in a terminal and in a notebook."""
-
-    _report: Callable[..., tuple[str, display.Rows, str]]
-
-    def __repr__(self) -> str:
-        return display.as_text(*self._report())
-
-    def _repr_html_(self) -> str:
-        return display.as_html(*self._report())
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
-class Diagnosis(Report):
+class Diagnosis(display.Report):
     """A loader as seen from outside. `findings` maps the name of each oddity to a sentence.
 
     The speed and the waiting share leave out each pass's first batch, unless passes are short.
@@ -265,15 +239,11 @@ def _verdict(timeline: Timeline, loader: Any, share: float) -> tuple[Stage, str]
         return inner.bottleneck, inner.advice
     if share < KEEPING_UP:
         return "consumer", "The loader keeps up. To go faster, speed up the training step."
-    has_idle_cores = isinstance(loader, data.DataLoader) and timeline.workers < _cores()
+    has_idle_cores = isinstance(loader, data.DataLoader) and timeline.workers < cores_of_this_rank()
     return "dataset", (
         "The step waits for data. gpuaug.profile(dataset) names the slow calls and what replaces "
-        "them." + f" Meanwhile, try num_workers={_cores()}." * has_idle_cores
+        "them." + f" Meanwhile, try num_workers={cores_of_this_rank()}." * has_idle_cores
     )
-
-
-def _cores() -> int:
-    return max(1, usable_cores() // ranks_on_this_machine())
 
 
 def _of_workers(timeline: Timeline, loader: Any, steady: Span, start: float) -> dict[str, str]:
@@ -289,8 +259,8 @@ def _of_workers(timeline: Timeline, loader: Any, steady: Span, start: float) -> 
     if is_waiting and _stalls_recur(timeline):
         text = f"One batch in {workers} is late: the workers finish together, and are too slow."
         found["recurring_stalls"] = text
-    if workers > _cores():
-        text = f"{workers} workers share {_cores()} core(s), which helps only if storage is slow."
+    if workers > (cores := cores_of_this_rank()):
+        text = f"{workers} workers share {cores} core(s), which helps only if storage is slow."
         found["too_many_workers"] = text
     runs_here = not workers and isinstance(loader, data.DataLoader)
     is_idle = is_waiting and timeline.computing < 0.2 * steady.waiting

@@ -11,30 +11,19 @@ from hashlib import blake2b
 import numpy as np
 import torch
 
-_SIXTEEN_WORDS = struct.Struct("<16I").unpack
-
 
 class Draws:
     """A stream of random numbers. It starts in a microsecond, where NumPy's generator takes 20."""
 
-    __slots__ = ("_state", "_words")
-
     def __init__(self, key: bytes) -> None:
-        self._state = key
-        self._words: list[int] = []
-
-    def random(self) -> float:
-        """Uniform in [0, 1)."""
-        return (self._words or self._refill()).pop() * 2.0**-32
-
-    def _refill(self) -> list[int]:
-        self._state = blake2b(self._state).digest()
-        self._words = list(_SIXTEEN_WORDS(self._state))
-        return self._words
+        self._state, self._words = key, list[int]()
 
     def below(self, count: int) -> int:
         """Uniform in range(count)."""
-        return int(count * self.random())
+        if not self._words:
+            self._state = blake2b(self._state).digest()
+            self._words = list(struct.unpack("<16I", self._state))
+        return int(count * (self._words.pop() * 2.0**-32))
 
     def seed(self) -> int:
         """62 random bits, to start another generator."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,7 +152,7 @@ class Table:
     def _plain(self, values: Sequence[Any], path: Path, kinds: Sequence[Hashable]) -> Column:
         """Entries need to be alike only if they hold leaves."""
         for position, value in enumerate(values):
-            for place, entry in _ends(value, path):
+            for place, entry in nest.ends(value, path):
                 if isinstance(entry, Leaf | Group) or (self._implicit and _is_implicit_leaf(entry)):
                     raise Unalike(kinds)
                 if isinstance(entry, torch.Tensor | np.ndarray) and 2 <= entry.ndim <= 3:
@@ -172,15 +172,6 @@ def _container(path: Path, empties: Sequence[Any], children: dict[Any, Column]) 
     column = Column(path, empties)
     column.children = children
     return column
-
-
-def _ends(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    found = nest.entries(value)
-    if found is None:
-        yield path, value
-    for key, entry in zip(*found or (), strict=True):
-        if type(entry) not in SCALARS:
-            yield from _ends(entry, (*path, key))
 
 
 def marked(sample: Any, marks: Marks) -> Any:

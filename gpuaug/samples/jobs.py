@@ -14,8 +14,7 @@ from numpy import ndarray
 
 from gpuaug._errors import Misuse
 from gpuaug.codecs.types import Opened, Patch, Window
-from gpuaug.plan.passes import Programs
-from gpuaug.plan.patching import coarsest_reductions, fit_to_patches
+from gpuaug.plan.passes import Programs, coarsest_reductions, fit_to_patches
 from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.sources import InMemory
 

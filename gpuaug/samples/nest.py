@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from gpuaug.plan.rows import common
@@ -86,6 +86,15 @@ def replace(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if all(new is old for new, old in zip(changed, values, strict=True)):
         return node
     return rebuild(node, keys, changed)
+
+
+def ends(node: Any, path: Path = (), stop: Any = None) -> Iterator[tuple[Path, Any]]:
+    """Each entry that is no container, or at which the function `stop` is true."""
+    found = None if type(node) in SCALARS or (stop and stop(node)) else entries(node)
+    if found is None:
+        yield path, node
+    for key, entry in zip(*found or (), strict=True):
+        yield from ends(entry, (*path, key), stop)
 
 
 def describe(path: Path) -> str:

@@ -23,10 +23,10 @@ from gpuaug.storage.known_headers import open_for_header
 
 
 class Recorder(Protocol):
-    """A step that adds operations to a plan."""
+    """A step that adds operations to a plan.
 
-    def _likeness(self) -> Hashable:
-        """Equal for steps that one call of `_replay` can stand for."""
+    One call of `_replay` stands for steps that print alike, or whose `_likeness()` is equal.
+    """
 
     def _replay(self, plan: Any, steps: Sequence[Any]) -> None:
         """Record `steps`, which are like this one, each on its own row of `plan`."""
@@ -250,7 +250,9 @@ class Resolver:
         if recordings not in self._replayed:
             steps = [recording.step for recording in recordings]
             if len(set(map(id, steps))) > 1:
-                common([(type(step), step._likeness()) for step in steps])
+                common(
+                    [(type(step), getattr(step, "_likeness", step.__repr__)()) for step in steps]
+                )
             common([len(recording.inputs) for recording in recordings])
             inputs = map(list, zip(*(recording.inputs for recording in recordings), strict=True))
             plan = Plan(list(map(self.track, inputs)), [recording.key for recording in recordings])

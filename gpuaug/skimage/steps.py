@@ -79,9 +79,6 @@ class Read(NamedTuple):
 
     as_gray: bool
 
-    def _likeness(self) -> Hashable:
-        return self
-
     def _replay(self, plan: Plan, steps: Sequence[Read]) -> None:
         if common([source.header.one_bit for source in plan.tracks[0].sources]):
             plan.add(Cast(1, scale=True), ArrayForm("HW", 1, np.dtype(bool)))

@@ -29,9 +29,11 @@ from gpuaug.transforms.colour.values import (
 )
 from gpuaug.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
 from gpuaug.transforms.geometry.affine import (
+    ElasticTransform,
     Geometric,
     RandomAffine,
     RandomHorizontalFlip,
+    RandomPerspective,
     RandomRotation,
     RandomVerticalFlip,
     RandomZoom,
@@ -43,7 +45,6 @@ from gpuaug.transforms.geometry.crops import (
     RandomResizedCrop,
     SanitizeBoundingBoxes,
 )
-from gpuaug.transforms.geometry.distortions import ElasticTransform, RandomPerspective
 from gpuaug.transforms.geometry.sizing import (
     Letterbox,
     Pad,

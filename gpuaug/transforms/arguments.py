@@ -92,6 +92,13 @@ def probability(name: str, value: float) -> float:
     return value
 
 
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
+    return int(value)
+
+
 def positive_int(name: str, value: Any) -> int:
     if not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a positive whole number, not {value!r}.")

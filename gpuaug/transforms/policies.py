@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
-from numbers import Integral
 from typing import ClassVar
 
 import numpy as np
@@ -90,13 +88,6 @@ class _Policy(Transform):
         return Solarize(1 - strengths, True) if kind == _SOLARIZE else _PLAIN[STEPS[kind]]
 
 
-def _whole(name: str, value: int, least: int, most: float = math.inf) -> int:
-    if not isinstance(value, Integral) or not least <= value <= most:
-        allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
-    return int(value)
-
-
 class RandAugment(_Policy):
     """Apply `num_ops` random steps, at bin `magnitude` of `num_magnitude_bins` strengths."""
 
@@ -109,9 +100,9 @@ class RandAugment(_Policy):
         fill: FillArgument = None,
     ) -> None:
         super().__init__(interpolation, fill)
-        self.num_ops = _whole("num_ops", num_ops, 0)
-        self.num_magnitude_bins = _whole("num_magnitude_bins", num_magnitude_bins, 2)
-        self.magnitude = _whole("magnitude", magnitude, 0, num_magnitude_bins - 1)
+        self.num_ops = arguments.whole("num_ops", num_ops, 0)
+        self.num_magnitude_bins = arguments.whole("num_magnitude_bins", num_magnitude_bins, 2)
+        self.magnitude = arguments.whole("magnitude", magnitude, 0, num_magnitude_bins - 1)
 
     def _extend(self, plan: Plan) -> None:
         strength = self.magnitude / (self.num_magnitude_bins - 1)
@@ -131,7 +122,7 @@ class TrivialAugmentWide(_Policy):
         fill: FillArgument = None,
     ) -> None:
         super().__init__(interpolation, fill)
-        self.num_magnitude_bins = _whole("num_magnitude_bins", num_magnitude_bins, 2)
+        self.num_magnitude_bins = arguments.whole("num_magnitude_bins", num_magnitude_bins, 2)
 
     def _shifts(self, sizes: ndarray) -> ndarray:
         return np.full(sizes.shape, 32.0)

@@ -9,9 +9,8 @@ import torch
 
 from gpuaug.bench import images, runner
 from gpuaug.bench.comparison import Result, compare
-from gpuaug.bench.contenders import Contender, ours
-from gpuaug.bench.verdict import verdict
-from gpuaug.bench.workloads import Case, CyclicSampler
+from gpuaug.bench.report import verdict
+from gpuaug.bench.workloads import Case, Contender, CyclicSampler, ours
 from gpuaug.cli import bench, main
 
 

@@ -29,7 +29,7 @@ class Planted:
 def stats_of(monkeypatch):
     def run(loader, step, epochs=1):
         monkeypatch.setattr(watching, "perf_counter", lambda: loader.now)
-        monkeypatch.setattr(watching, "usable_cores", lambda: 4)
+        monkeypatch.setattr(watching, "cores_of_this_rank", lambda: 4)
         watched = gpuaug.diagnose(loader)
         for _ in range(epochs):
             for _ in watched:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -10,14 +15,59 @@ from numpy import ndarray
 
 from gpuaug._errors import BadSample
 from gpuaug.backends.base import Outputs, aim, holders_of, stages_of, write
-from gpuaug.backends.cpu.buffers import BufferPool
-from gpuaug.backends.cpu.kernels import resample_any, resample_rgb
-from gpuaug.backends.cpu.labels import resample_labels
+from gpuaug.backends.cpu.kernels import resample_any, resample_labels, resample_rgb
 from gpuaug.backends.cpu.layout import describe
 from gpuaug.device import DeviceStream, staging, takes_any_thread, to_device
 from gpuaug.plan.passes import FILTER, SOURCE, TARGET, THEN, THEN_ROW, WINDOW
 from gpuaug.plan.rows import groups, picked, take
 from gpuaug.samples.jobs import Job, Results
+
+_WORTH_REUSING = 1 << 20
+_WORTH_MAPPING = 8 << 20
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    """Reuses the batches that the user has dropped. A page fault costs more than filling it."""
+
+    def __init__(self) -> None:
+        # No lock: blocks come back from finalizers, which can run in the middle of `tensor`.
+        self._free: deque[np.ndarray] = deque(maxlen=6)
+
+    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _WORTH_REUSING:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        block = self._block(size + _ALIGNMENT)
+        start = -block.ctypes.data % _ALIGNMENT
+        lent = block[start : start + size]
+        # torch holds `lent` for as long as the tensor's storage, or any view of it, lives.
+        weakref.finalize(lent, _give_back, weakref.ref(self._free), block).atexit = False
+        return torch.from_numpy(lent).view(dtype).view(shape)
+
+    def _block(self, size: int) -> np.ndarray:
+        with contextlib.suppress(IndexError):  # Another thread took the last one.
+            for _ in range(len(self._free)):
+                block = self._free.pop()
+                if len(block) == size:
+                    return block
+                self._free.appendleft(block)
+        return _fresh_block(size)
+
+
+def _fresh_block(size: int) -> np.ndarray:
+    if size < _WORTH_MAPPING or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty(size, np.uint8)
+    # malloc would keep a freed block for the thread that made it, and each pass has new threads.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # A kernel with no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def _give_back(pool: weakref.ref[deque[np.ndarray]], block: np.ndarray) -> None:
+    if (free := pool()) is not None:
+        free.append(block)
 
 
 class CpuBackend:

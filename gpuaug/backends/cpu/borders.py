@@ -66,14 +66,26 @@ def shown_span(packed: Packed, y: int, width: int) -> tuple[int, int]:
 
 
 @helper
+def spans(packed: Packed, at: int, y: int, width: int) -> tuple[int, int, int, int]:
+    """Where row y begins to show, is clear of the border, meets it again, and is covered."""
+    start, stop = span(packed, at, y, width, -0.5)
+    first, last = span(packed, at, y, width, 0.5)
+    return (start, stop, stop, stop) if first == last else (start, first, last, stop)
+
+
+@helper
+def is_inside(packed: Packed, at: int, x: int, y: int) -> bool:
+    (u, v), sides = mapped(packed, at, x, y), at + BOUNDS
+    across = packed[sides] <= u + NEAREST_BIAS < packed[sides + 2]
+    return across and packed[sides + 1] <= v + NEAREST_BIAS < packed[sides + 3]
+
+
+@helper
 def paint(
     packed: Packed, at: int, channels: int, y: int, width: int, row: int, plane_stride: int
 ) -> None:
     """Paint the border at `at` onto row y, whose float32 planes start at the address `row`."""
-    start, stop = span(packed, at, y, width, -0.5)
-    clear_start, clear_stop = span(packed, at, y, width, 0.5)
-    if clear_start == clear_stop:
-        clear_start = clear_stop = stop
+    start, clear_start, clear_stop, stop = spans(packed, at, y, width)
     left, top = packed[at + BOUNDS], packed[at + BOUNDS + 1]
     right, bottom = packed[at + BOUNDS + 2], packed[at + BOUNDS + 3]
     for side in range(2):
@@ -87,11 +99,8 @@ def paint(
             share = min(max(min(u - left, right - u) + 0.5, 0.0), 1.0)
             share *= min(max(min(v - top, bottom - v) + 0.5, 0.0), 1.0)
             if packed[SAMPLING] <= NEAREST:
-                inside = left <= u + NEAREST_BIAS < right and top <= v + NEAREST_BIAS < bottom
-                share = 1.0 if inside else 0.0
+                share = 1.0 if is_inside(packed, at, x, y) else 0.0
             for channel in range(channels if share < 1 else 0):
-                plane, fill = (
-                    pointer(row + channel * plane_stride, _F32),
-                    packed[at + FILL + channel],
-                )
+                plane = pointer(row + channel * plane_stride, _F32)
+                fill = packed[at + FILL + channel]
                 plane[x] = share * plane[x] + (1 - share) * fill if share > 0 else fill

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gpuaug._jit import helper, kernel
 from gpuaug.backends.cpu import samplers
-from gpuaug.backends.cpu.borders import is_affine, paint, shown_span
+from gpuaug.backends.cpu.borders import is_affine, is_inside, mapped, paint, shown_span, spans
 from gpuaug.backends.cpu.layout import (
     Packed,
     Pixels,
@@ -21,7 +22,8 @@ from gpuaug.backends.cpu.layout import (
     size_of,
 )
 from gpuaug.backends.cpu.resize import resize
-from gpuaug.backends.cpu.samplers import ENTRY_BYTES, LANES
+from gpuaug.backends.cpu.samplers import ENTRY_BYTES, LANES, folded
+from gpuaug.plan.geometry import FAR
 from gpuaug.plan.passes import (
     BICUBIC,
     BORDER_COUNT,
@@ -29,10 +31,12 @@ from gpuaug.plan.passes import (
     COPY,
     EDGE,
     EDGE_MODE,
+    FILL,
     FILTER,
     MATRIX,
     MIDDLE,
     MIXED,
+    NEAREST_BIAS,
     SAMPLING,
     SOURCE,
     STEP,
@@ -65,7 +69,11 @@ def resample_any(table: np.ndarray, to_uint8: bool, like: Any) -> None:
 
 @helper
 def _is_usual(packed: Packed) -> bool:
-    source, height, width = pixels_at(packed, SOURCE), packed[MIDDLE], packed[MIDDLE + 1]
+    source, height, width = (
+        pixels_at(packed, SOURCE),
+        packed[MIDDLE],
+        packed[MIDDLE + 1],
+    )
     if source.pixel_stride != 3 or source.channel_stride != 1:
         return False
     return packed[SAMPLING] == COPY or (
@@ -89,7 +97,11 @@ def _middle(packed: Packed, item_size: int) -> np.ndarray:
 @helper
 def _scratch(packed: Packed) -> np.ndarray:
     """Room for the gains, a row of planes before and after the mix, and the RGB warp's table."""
-    inputs, outputs, width = packed[SOURCE + 3], packed[TARGET + 3], packed[TARGET + 2]
+    inputs, outputs, width = (
+        packed[SOURCE + 3],
+        packed[TARGET + 3],
+        packed[TARGET + 2],
+    )
     table = (width / LANES + 1) * ENTRY_BYTES / 4
     return np.empty(int(2 * inputs + (inputs + outputs) * width + table), np.float32)
 
@@ -174,3 +186,84 @@ def _store(row: int, target: Pixels, out: int, like: Any) -> None:
         values = pointer(out + channel * target.channel_stride, like)
         for x in range(width):
             values[x * step] = saturated(planes[channel * width + x], like)
+
+
+_ONE = 2.0**32
+
+
+@kernel
+def resample_labels(table: np.ndarray, like: Any, out_like: Any) -> None:
+    """Nearest sampling from labels of the type of `like` into planes of that of `out_like`."""
+    for row in range(len(table)):
+        _pick_labels(pointer(table[row].ctypes.data, 0.0), like, out_like)
+
+
+@helper
+def _pick_labels(packed: Packed, like: Any, out_like: Any) -> None:
+    source, target = flipped(cut(packed), packed), pixels_at(packed, TARGET)
+    width, border_count = target.width, int(packed[BORDER_COUNT])
+    stepping = is_affine(packed, MATRIX) and packed[EDGE_MODE] == EDGE
+    for y in range(target.height):
+        start, stop = shown_span(packed, y, width)
+        for channel in range(target.channels):
+            plane = source.address + channel * source.channel_stride
+            out = target.address + channel * target.channel_stride + y * target.row_stride
+            labels, first, last = pointer(out, out_like), stop, stop
+            if stepping:
+                first, last = _inner_span(source, packed, start, stop, y)
+                _walk(source, plane, packed, first, last, y, labels, like)
+            for side in range(2):
+                for x in range(last if side else start, stop if side else first):
+                    labels[x] = pointer(plane + _offset(source, packed, x, y), like)[0]
+            for border in range(border_count):
+                _fill_labels(packed, border_at(packed, border), y, width, labels)
+
+
+@helper
+def _inner_span(source: Pixels, packed: Packed, start: int, stop: int, y: int) -> tuple[int, int]:
+    """The part of a row that needs no clamp."""
+    while start < stop and not _lands_inside(source, packed, start, y):
+        start += 1
+    while start < stop and not _lands_inside(source, packed, stop - 1, y):
+        stop -= 1
+    return start, stop
+
+
+@helper
+def _walk(
+    source: Pixels, plane: int, packed: Packed, start: int, stop: int, y: int, out: Any, like: Any
+) -> None:
+    """In fixed point. Steps are rounded toward zero, so it cannot overshoot the last pixel."""
+    at_u, at_v = mapped(packed, MATRIX, start, y)
+    u, v = int((at_u + NEAREST_BIAS) * _ONE), int((at_v + NEAREST_BIAS) * _ONE)
+    du, dv = int(packed[MATRIX] * _ONE), int(packed[MATRIX + 3] * _ONE)
+    down, across = source.row_stride, source.pixel_stride
+    for x in range(start, stop):
+        out[x] = pointer(plane + (v >> 32) * down + (u >> 32) * across, like)[0]
+        u += du
+        v += dv
+
+
+@helper
+def _lands_inside(source: Pixels, packed: Packed, x: int, y: int) -> bool:
+    u, v = mapped(packed, MATRIX, x, y)
+    return 0 <= u < source.width - 2 * NEAREST_BIAS and 0 <= v < source.height - 2 * NEAREST_BIAS
+
+
+@helper
+def _offset(source: Pixels, packed: Packed, x: int, y: int) -> int:
+    (u, v), edge = mapped(packed, MATRIX, x, y), int(packed[EDGE_MODE])
+    column = folded(math.floor(min(max(u + NEAREST_BIAS, -FAR), FAR)), source.width, edge)
+    row = folded(math.floor(min(max(v + NEAREST_BIAS, -FAR), FAR)), source.height, edge)
+    return row * source.row_stride + column * source.pixel_stride
+
+
+@helper
+def _fill_labels(packed: Packed, at: int, y: int, width: int, labels: Any) -> None:
+    start, clear_start, clear_stop, stop = spans(packed, at, y, width)
+    for side in range(2):
+        for x in range(stop if side else 0, width if side else start):
+            labels[x] = packed[at + FILL]
+        for x in range(clear_stop if side else start, stop if side else clear_start):
+            if not is_inside(packed, at, x, y):
+                labels[x] = packed[at + FILL]

@@ -17,7 +17,7 @@ from gpuaug.backends.cpu.layout import (
     store_quad,
     zero_quad,
 )
-from gpuaug.backends.taps import axis_taps
+from gpuaug.backends.taps import filter_taps
 from gpuaug.plan.passes import FILTER, MIDDLE, ORIGIN, STEP
 
 _F32 = np.float32(0)
@@ -30,8 +30,8 @@ def resize(source: Pixels, packed: Packed, middle: np.ndarray, like: Any) -> Pix
     """Resize interleaved `source` into the bytes of `middle`, in the type of `like`."""
     height, width, channels = int(packed[MIDDLE]), int(packed[MIDDLE + 1]), source.channels
     code, item = int(packed[FILTER]), size_of(like)
-    columns = axis_taps(packed[ORIGIN], packed[STEP], width, source.width, code)
-    rows = axis_taps(packed[ORIGIN + 1], packed[STEP + 1], height, source.height, code)
+    columns = filter_taps(packed[ORIGIN], packed[STEP], width, source.width, code)
+    rows = filter_taps(packed[ORIGIN + 1], packed[STEP + 1], height, source.height, code)
     target = Pixels(
         int(np.int64(middle.ctypes.data)), height, width, channels,
         width * channels * item, channels * item, item,

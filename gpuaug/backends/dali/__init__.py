@@ -14,14 +14,12 @@ import numpy as np
 import torch
 
 from gpuaug._errors import BadSample, warn_once
-from gpuaug.backends.base import Outputs, holders_of
-from gpuaug.backends.dali.graph import Variant, can_resample, define, feeds
+from gpuaug.backends.base import Outputs, PartedWork, by_column, holders_of
+from gpuaug.backends.dali.graph import Settings, Variant, can_resample, define, feeds, read_settings
 from gpuaug.backends.dali.pool import PipelinePool, RunFailed
-from gpuaug.backends.dali.scans import needs_host
-from gpuaug.backends.dali.settings import Settings, read_settings
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.backends.kornia.resample import paint
-from gpuaug.backends.parts import PartedWork, by_column
+from gpuaug.codecs.types import Header
 from gpuaug.plan import geometry
 from gpuaug.plan.passes import COPY, Passes
 from gpuaug.plan.rows import groups
@@ -187,3 +185,40 @@ def _decodes_on_host(source: Any) -> bool:
     except BadSample:
         return False
     return True
+
+
+_START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
+_PROGRESSIVE_FRAME = 0xC2
+_FIRST_RESTART, _RESTARTS = 0xD0, 8
+# What a lost disk sector or download piece leaves behind.
+_HOLE = bytes(256)
+
+
+def needs_host(data: bytes, header: Header) -> bool:
+    """False only for one sound-looking scan. DALI decodes a damaged one with at most a warning."""
+    position = 2
+    while data[position : position + 1] == b"\xff" and position + 4 <= len(data):
+        marker = data[position + 1]
+        if marker == _END_OF_IMAGE:
+            return True  # Before any scan.
+        if marker == _PROGRESSIVE_FRAME:
+            return True  # nvJPEG leaves its entropy decoding to the CPU anyway.
+        position += 2 + int.from_bytes(data[position + 2 : position + 4])
+        if marker == _START_OF_SCAN:
+            return _scan_looks_damaged(data, position, header)
+    return True
+
+
+def _scan_looks_damaged(data: bytes, start: int, header: Header) -> bool:
+    scan = np.frombuffer(data, np.uint8)[start:]
+    after_ff = np.flatnonzero(scan[:-1] == 0xFF) + 1
+    markers = after_ff[scan[after_ff] != 0]
+    codes = scan[markers]
+    # A sound scan holds restart markers in rotation, and then ends the image.
+    strays = np.flatnonzero(codes != _FIRST_RESTART + np.arange(len(codes)) % _RESTARTS)
+    if not len(strays) or codes[strays[0]] != _END_OF_IMAGE:
+        return True
+    length = int(markers[strays[0]])
+    # Each block of 64 pixels takes at least two bits.
+    too_short = length * 256 < header.height * header.width
+    return too_short or data.find(_HOLE, start, start + length) >= 0

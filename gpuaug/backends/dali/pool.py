@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from nvidia.dali import Pipeline, backend
 
-from gpuaug.backends.dali.graph import Variant, define
-from gpuaug.backends.dali.settings import Settings
-from gpuaug.backends.parts import gist
+from gpuaug.backends.base import gist
+from gpuaug.backends.dali.graph import Settings, Variant, define
 
 # Every pipeline of this process, lent or idle, so that a forked child can find them all.
 _alive: set[Pipeline] = set()

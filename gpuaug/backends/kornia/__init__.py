@@ -10,9 +10,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from gpuaug._errors import BadSample
-from gpuaug.backends.base import Outputs, stages_of, write
+from gpuaug.backends.base import Outputs, PartedWork, by_column, stages_of, write
 from gpuaug.backends.kornia.resample import middles, paint, picks_pixels, warp
-from gpuaug.backends.parts import PartedWork, by_column
 from gpuaug.backends.triton import FusedPasses
 from gpuaug.device import DeviceStream, upload, upload_all
 from gpuaug.plan.passes import COPY, Passes

@@ -14,9 +14,8 @@ from functools import cache
 import numpy as np
 import torch
 
-from gpuaug.backends.base import Backend
+from gpuaug.backends.base import Backend, gist
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.backends.parts import gist
 from gpuaug.backends.routes import open_route
 from gpuaug.backends.selfcheck import trial
 from gpuaug.backends.selfcheck.timing import time_routes

@@ -12,7 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from gpuaug._machine import keep_torch_on_this_thread, ranks_on_this_machine, usable_cores
+from gpuaug._machine import cores_of_this_rank, keep_torch_on_this_thread
 from gpuaug.backends.base import Backend
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.backends.routes import SIZES, Timing, candidates, open_route
@@ -31,7 +31,7 @@ _ROUND_SECONDS = 0.15
 def time_routes(device: torch.device, passed: Collection[str]) -> list[Timing]:
     """Raises if the card cannot be timed. A route that fails, or is wrong, is left out."""
     seconds_on(device, lambda: None)
-    cores = min(_MOST_CORES, max(1, usable_cores() // ranks_on_this_machine()))
+    cores = min(_MOST_CORES, cores_of_this_rank())
     host_decoded = KorniaBackend(device, torch.contiguous_format, "triton" in passed)
     with contextlib.ExitStack() as stack:
         backends: dict[str, Backend] = {}

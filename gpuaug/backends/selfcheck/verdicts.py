@@ -22,7 +22,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from filelock import FileLock
 
-from gpuaug._machine import home, ranks_on_this_machine, usable_cores
+from gpuaug._machine import cores_of_this_rank, home
 from gpuaug.backends.routes import Timing
 
 Status = Literal["ok", "failed", "missing", "undecided"]
@@ -168,7 +168,7 @@ def describe(device: torch.device) -> dict[str, str]:
             facts[package] = metadata.version(package)
     facts["system"] = f"{platform.system()} {platform.mac_ver()[0]} {platform.machine()}"
     facts["system"] = " ".join(facts["system"].split())
-    facts["cores"] = str(max(1, usable_cores() // ranks_on_this_machine()))
+    facts["cores"] = str(cores_of_this_rank())
     facts["device"] = device.type
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)

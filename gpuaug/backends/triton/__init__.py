@@ -11,8 +11,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from gpuaug._errors import warn_once
-from gpuaug.backends.base import aim, holders_of
-from gpuaug.backends.parts import gist
+from gpuaug.backends.base import aim, gist, holders_of
 from gpuaug.device import upload_all
 from gpuaug.plan.geometry import fixed
 from gpuaug.plan.passes import (

@@ -170,10 +170,8 @@ def _sampled(
     left, columns, width, across = _taps(record, 0, u, nearest, BICUBIC)
     top, rows, height, down = _taps(record, 1, v, nearest, BICUBIC)
     row = _source(record, left, top)
-    row_stride, plane = (
-        tl.load(record + SOURCE + ROW_STRIDE),
-        tl.load(record + SOURCE + CHANNEL_STRIDE),
-    )
+    row_stride = tl.load(record + SOURCE + ROW_STRIDE)
+    plane = tl.load(record + SOURCE + CHANNEL_STRIDE)
     pixel_stride = tl.load(record + SOURCE + PIXEL_STRIDE)
     red = tl.zeros(x.shape, tl.float32)
     green, blue = red, red
@@ -252,10 +250,8 @@ def images(
         share = _share(record + at, x, y, _count(record + SAMPLING) <= NEAREST)
         red = _painted(red, reals + at + FILL, share)
         if OUTPUTS == 3:
-            g, b = (
-                _painted(g, reals + at + FILL + 1, share),
-                _painted(b, reals + at + FILL + 2, share),
-            )
+            g = _painted(g, reals + at + FILL + 1, share)
+            b = _painted(b, reals + at + FILL + 2, share)
         at += FILL + room
     target, plane = _address(record + TARGET, x, y), tl.load(record + TARGET + CHANNEL_STRIDE)
     _store(target, like, red, exists)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
 Rows = Sequence[tuple[str, str]]
 
 
-def as_text(title: str, rows: Rows, advice: str) -> str:
-    width = max((len(label) for label, _ in rows), default=0)
-    return "\n".join([title, *(f"  {label:<{width}}  {value}" for label, value in rows), advice])
+class Report:
+    """Shows a title, rows and advice."""
 
+    _report: Callable[..., tuple[str, Rows, str]]
 
-def as_html(title: str, rows: Rows, advice: str) -> str:
-    cell = '<td style="text-align:left">{}</td>'
-    body = "".join(f"<tr>{''.join(cell.format(escape(text)) for text in row)}</tr>" for row in rows)
-    return f"<p><b>{escape(title)}</b></p><table>{body}</table><p>{escape(advice)}</p>"
+    def __repr__(self) -> str:
+        title, rows, advice = self._report()
+        width = max((len(label) for label, _ in rows), default=0)
+        return "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows), advice])
+
+    def _repr_html_(self) -> str:
+        title, rows, advice = self._report()
+        cell = '<td style="text-align:left">{}</td>'
+        body = "".join(f"<tr>{''.join(map(cell.format, map(escape, row)))}</tr>" for row in rows)
+        return f"<p><b>{escape(title)}</b></p><table>{body}</table><p>{escape(advice)}</p>"
 
 
 class Text(str):

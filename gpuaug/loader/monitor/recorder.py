@@ -37,21 +37,39 @@ class Span(NamedTuple):
         return Span._make(map(operator.add, self, other))
 
 
-class Recorder:
-    """Fed once a batch, on the iterating thread.
-
-    `spans` covers the whole run. When there are too many, neighbours are merged.
-    """
+class History:
+    """A run's waits for first batches, and its `spans`, which are merged when they are many."""
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
+        self.passes, self.workers, self._span_rounds = 0, 0, 1
+        self.first_wait = self.later_first_waits = 0.0
+
+    def note_start(self, waited: float) -> None:
+        if self.passes:
+            self.later_first_waits += waited
+        else:
+            self.first_wait = waited
+        self.passes += 1
+
+    def append(self, span: Span, batches_a_round: int = 1) -> None:
+        spans = self.spans
+        if spans and spans[-1].batches < self._span_rounds * batches_a_round:
+            span = spans.pop().plus(span)
+        elif len(spans) == _MOST_SPANS:
+            spans[:] = map(Span.plus, spans[::2], spans[1::2])
+            self._span_rounds *= 2
+        spans.append(span)
+
+
+class Recorder(History):
+    """Fed once a batch, on the iterating thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self.warm_up = Span()
         self.slowest: dict[str, float] = {}
-        self.passes = 0
-        self.first_wait = self.later_first_waits = 0.0
-        self.threads = self.workers = 0
-        self.decodes_late = False
-        self._span_batches = 1
+        self.threads, self.decodes_late = 0, False
         self._slow_floor = 0.0
         self._slow_batches, self._slow_seconds = 0, 0.0
 
@@ -67,31 +85,15 @@ class Recorder:
         decode += batch.finish_seconds * self.decodes_late
         augment += batch.finish_seconds * (not self.decodes_late)
         if step is None:
-            self._note_start(waited)
+            self.note_start(waited)
         pace = (0, 0.0, 0.0) if step is None else (samples, waited, step)
         span = Span(1, samples, *pace, batch.fetched.seconds, storage, decode, augment, collating)
-        self._append(span)
-        if not self.workers:
-            self._warn_of_slow_dataset(span, waited + (step or 0.0))
-
-    def _note_start(self, waited: float) -> None:
-        if self.passes:
-            self.later_first_waits += waited
-        else:
-            self.first_wait = waited
-        self.passes += 1
-
-    def _append(self, span: Span) -> None:
-        spans = self.spans
         if self.warm_up.batches < WARM_UP_BATCHES:
             self.warm_up = self.warm_up.plus(span)
-        elif spans and spans[-1].batches < self._span_batches:
-            spans[-1] = spans[-1].plus(span)
         else:
-            if len(spans) == _MOST_SPANS:
-                spans[:] = map(Span.plus, spans[::2], spans[1::2])
-                self._span_batches *= 2
-            spans.append(span)
+            self.append(span)
+        if not self.workers:
+            self._warn_of_slow_dataset(span, waited + (step or 0.0))
 
     def _note_slow_files(self, batch: Batch) -> None:
         is_warm = self.warm_up.batches == WARM_UP_BATCHES

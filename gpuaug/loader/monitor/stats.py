@@ -24,7 +24,7 @@ class TrendPoint(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Stats:
+class Stats(display.Report):
     """Where a loader's time has gone since it was made.
 
     `seconds_per_sample` has each stage's time on whichever thread ran it. `waiting_share` and
@@ -61,17 +61,12 @@ class Stats:
             "slowdown": self.slowdown and self.slowdown._asdict(),
         }
 
-    def __repr__(self) -> str:
-        return display.as_text(self._title(), self._rows(), self.advice)
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self._title(), self._rows(), self.advice)
-
-    def _title(self) -> str:
-        return (
+    def _report(self) -> tuple[str, display.Rows, str]:
+        title = (
             f"{self.samples:,} samples in {self.batches:,} batches, {self.images_per_second:,.0f} "
             f"images/s, waiting {self.waiting_share:.0%} of the time. Bottleneck: {self.bottleneck}"
         )
+        return title, self._rows(), self.advice
 
     def _rows(self) -> display.Rows:
         rows = [

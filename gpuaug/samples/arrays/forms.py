@@ -63,9 +63,6 @@ class Reform(NamedTuple):
     axes: str
     dtype: np.dtype
 
-    def _likeness(self) -> Hashable:
-        return self
-
     def _replay(self, plan: Plan, steps: Sequence[Reform]) -> None:
         plan.add(current_form(plan)._replace(axes=self.axes, dtype=self.dtype))
 
@@ -141,9 +138,6 @@ class Transpose(NamedTuple):
     order: tuple[int, ...] = ()
     moved: tuple[int, int] | None = None
 
-    def _likeness(self) -> Hashable:
-        return repr(self)
-
     def _replay(self, plan: Plan, steps: Sequence[Transpose]) -> None:
         form = current_form(plan)
         # Each dimension's length is its position, which lets NumPy check and apply the order.
@@ -167,9 +161,6 @@ class AsType(NamedTuple):
     """To a float type, uint8, uint16, or a signed type that holds the values."""
 
     dtype: np.dtype
-
-    def _likeness(self) -> Hashable:
-        return self
 
     def _replay(self, plan: Plan, steps: Sequence[AsType]) -> None:
         form = current_form(plan)

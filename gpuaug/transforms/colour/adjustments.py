@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -160,9 +159,7 @@ class RandomPosterize(Sometimes):
     """With probability `p`, keep only the highest `bits` of each value."""
 
     def __init__(self, bits: int, p: float = 0.5) -> None:
-        if not isinstance(bits, Integral) or not 0 <= bits <= 8:
-            raise ValueError(f"bits must be a whole number from 0 to 8, not {bits!r}.")
-        self.bits: int = int(bits)
+        self.bits = arguments.whole("bits", bits, 0, 8)
         super().__init__(p)
 
     def _op(self, chosen: Plan) -> PixelOp:

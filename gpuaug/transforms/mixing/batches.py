@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -67,14 +67,6 @@ def role_of(value: Any) -> tuple[Any, ...]:
     return ("",) if first is not value and (role[0] in ("image", "map", "stacked")) else role
 
 
-def _columns(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(node, torch.Tensor) or _is_listed(node):
-        yield path, node
-    elif found := nest.entries(node):
-        for key, value in zip(*found, strict=True):
-            yield from _columns(value, (*path, key))
-
-
 def _is_listed(node: Any) -> bool:
     return isinstance(node, list) and role_of(node)[0] != ""
 
@@ -84,7 +76,8 @@ class Parts:
 
     def __init__(self, batch: Any, labels_getter: LabelsGetter, owner: str) -> None:
         self.batch, self.owner = batch, owner
-        self.rest = dict(_columns(batch, ()))
+        ends = nest.ends(batch, stop=_is_listed)
+        self.rest: dict[Path, Any] = {p: v for p, v in ends if isinstance(v, torch.Tensor | list)}
         self.boxes = {
             path: BoxColumn(role[1], role[2], self._take_fields(path, *role[3:]))
             for path, column in list(self.rest.items())

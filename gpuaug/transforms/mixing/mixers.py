@@ -75,19 +75,13 @@ class _Mixer(Transform):
             problem = f"has {labels.shape[1]} columns, but num_classes is {classes}. Leave it out"
         elif classes is None or labels.is_floating_point():
             problem = "needs num_classes and whole numbers. Give other targets the shape (B, N)"
-        elif (known := _on_host(labels)) is not None and not 0 <= min(known) <= max(
-            known
-        ) < classes:
-            problem = f"runs from {min(known)} to {max(known)}. Check num_classes, now {classes}"
+        elif labels.is_cpu and not 0 <= (least := labels.min()) <= labels.max() < classes:
+            problem = f"runs from {least} to {labels.max()}. Check num_classes, now {classes}"
         if problem:
             raise ValueError(f"{parts.owner}: {batches.describe(path)} {problem}.")
         assert classes is not None
         soft = torch.zeros(parts.count, classes, device=labels.device)
         return soft.scatter_(1, labels.long().unsqueeze(1), 1.0)
-
-
-def _on_host(labels: torch.Tensor) -> list[int] | None:
-    return labels.tolist() if labels.is_cpu else None
 
 
 def _weighted(labels: torch.Tensor, sources: np.ndarray, shares: np.ndarray) -> torch.Tensor:

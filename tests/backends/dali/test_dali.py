@@ -14,9 +14,8 @@ from nvidia.dali import Pipeline
 
 from gpuaug import GpuaugWarning
 from gpuaug._errors import BadSample
-from gpuaug.backends.dali import DaliBackend, graph, pool
-from gpuaug.backends.dali.scans import needs_host
-from gpuaug.backends.dali.settings import read_settings
+from gpuaug.backends.dali import DaliBackend, graph, needs_host, pool
+from gpuaug.backends.dali.graph import read_settings
 from gpuaug.storage.opened import EncodedImage
 from tests.backends.programs import (
     crop,

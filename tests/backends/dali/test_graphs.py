@@ -10,7 +10,7 @@ pytest.importorskip("nvidia.dali")
 from nvidia.dali import fn
 
 from gpuaug.backends.dali import DaliBackend, graph, pool
-from gpuaug.backends.dali.settings import read_settings
+from gpuaug.backends.dali.graph import read_settings
 from tests.backends.programs import random_jobs, rendered
 
 VARIANTS = [
