@@ -12,7 +12,15 @@ def load(samples, transform=None, backend=None, **options):
     options = {"backend": "cpu", "device": "cpu", "seed": 0, **(backend or {}), **options}
     with gpuaug.DataLoader(samples, len(samples), transform=transform, **options) as loader:
         (batch,) = loader
-    return nest.replace(batch, torch.Tensor, torch.Tensor.cpu)
+    copies = {id(tensor): tensor.cpu() for tensor in _tensors_in(batch)}
+    return nest.replace(batch, torch.Tensor, lambda tensor: copies[id(tensor)])
+
+
+def _tensors_in(batch):
+    """To copy out here, since the stand-in takes a wait under gpuaug's code for a fault."""
+    found = []
+    nest.replace(batch, torch.Tensor, found.append)
+    return found
 
 
 def levels(image, transform=None, backend=None, **options):

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeGuard, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from gpuaug._errors import Misuse
+from gpuaug._errors import Misuse, warn_once
 from gpuaug.plan.chain import Chains
 from gpuaug.plan.geometry import extent_of, magnification
 from gpuaug.plan.ops import (
@@ -18,6 +18,7 @@ from gpuaug.plan.ops import (
     Cast,
     Colour,
     Displace,
+    Doubt,
     Fill,
     Ops,
     PixelOp,
@@ -43,10 +44,16 @@ def peak_of(dtype: np.dtype) -> int | None:
     return 1 if dtype.kind == "b" else int(np.iinfo(dtype).max) if dtype.kind == "u" else None
 
 
+@lru_cache(maxsize=32)
+def peak_code(dtype: np.dtype) -> int:
+    """An unsigned type's peak, minus a signed type's largest value, or 0 for floats."""
+    return -int(np.iinfo(dtype).max) if dtype.kind == "i" else peak_of(dtype) or 0
+
+
 def fuse_images(
     ops: Ops, sizes: ndarray, channels: ndarray, peaks: ndarray, units: Units = "unit"
 ) -> Programs:
-    """`peaks` has 0 for a type that has none."""
+    """`peaks` has the `peak_code` of each row's type."""
     fusion = _ImageFusion(ops, sizes, channels, peaks)
     for rows, op in ops:
         if type(op) is Warp:
@@ -55,6 +62,9 @@ def fuse_images(
             fusion.displace(rows, op)
         elif type(op) is Barrier:
             fusion.end_pass(rows)
+        elif type(op) is Doubt:
+            if (fusion.peak if op.kind == "u" else fusion.signed_peak)[rows].any():
+                warn_once(op.message)
         elif isinstance(op, Cast | Colour | PixelOp):
             fusion.change_values(rows, op)
     fusion.convert(units)
@@ -216,8 +226,8 @@ def _join(passes: Passes, owners: ndarray) -> ndarray:
 class _ImageFusion(_Fusion):
     def __init__(self, ops: Ops, sizes: ndarray, channels: ndarray, peaks: ndarray) -> None:
         super().__init__(ops, sizes, channels, labels=False)
-        self.peak = peaks.copy()
-        self.white[:] = self.colours.ceiling[:] = peaks
+        self.peak, self.signed_peak = np.maximum(peaks, 0), np.maximum(-peaks, 0)
+        self.white[:] = self.colours.ceiling[:] = self.peak
 
     def room_for_colour(self, ops: Ops, channels: ndarray) -> tuple[int, bool]:
         mixes = [op.channels_after(3) for _, op in ops if _may_mix(op)]
@@ -225,9 +235,10 @@ class _ImageFusion(_Fusion):
 
     def alike(self, rows: Rows) -> Iterator[tuple[Any, int, int | None]]:
         """The positions in `rows` of the images of each number of channels and each peak."""
-        kinds = zip(self.colours.outputs[rows].tolist(), self.peak[rows].tolist(), strict=True)
-        for (channels, peak), at in groups(kinds).items():
-            yield slice(None) if len(at) == len(rows) else at, channels, peak or None
+        codes = (self.peak - self.signed_peak)[rows].tolist()
+        kinds = zip(self.colours.outputs[rows].tolist(), codes, strict=True)
+        for (channels, code), at in groups(kinds).items():
+            yield slice(None) if len(at) == len(rows) else at, channels, max(code, 0) or None
 
     def padded(self, values: Any, channels: int, what: str) -> ndarray:
         array = per_channel(values, channels, what)
@@ -251,7 +262,8 @@ class _ImageFusion(_Fusion):
             elif isinstance(op, Colour):
                 self.arithmetic(rows[at], take(op, at), channels)
             else:
-                self.pixel_op(rows[at], take(op, at), channels, peak)
+                signed = op.needs_white and int(self.signed_peak[rows[at][0]])
+                self.pixel_op(rows[at], take(op, at), channels, peak or signed or None)
 
     def recolour(self, rows: Rows, op: Colour, channels: int) -> None:
         colours, mix = self.colours, None
@@ -286,7 +298,7 @@ class _ImageFusion(_Fusion):
                 mix = np.asarray(op.mix)
                 gain = gain * (mix >= 0).all((-2, -1)) * (mix.sum(-1) <= 1 + _SLACK).all(-1)
         self.white[rows] *= gain
-        self.peak[rows] = 0
+        self.peak[rows] = self.signed_peak[rows] = 0
 
     def cast(self, rows: Rows, op: Cast, channels: int, peak: int | None) -> None:
         if op.scale:
@@ -297,7 +309,7 @@ class _ImageFusion(_Fusion):
             if len(others := rows[~(fits & (bool(peak or op.scale) | (white == op.peak)))]):
                 self.pixel_op(others, Quantize(op.peak, op.scale), channels, op.peak)
                 self.white[others] = op.peak
-        self.peak[rows] = op.peak or 0
+        self.peak[rows], self.signed_peak[rows] = op.peak or 0, 0
 
     def pixel_op(self, rows: Rows, op: PixelOp, channels: int, peak: int | None) -> None:
         bound = op.bind(channels, peak)

@@ -87,6 +87,17 @@ class Cast(NamedTuple):
     scale: bool
 
 
+class Doubt(NamedTuple):
+    """Warn with `message` if the pixels are still whole numbers of NumPy's `kind`."""
+
+    kind: Literal["u", "i"]
+    message: str
+
+
+class ClipBoxes(NamedTuple):
+    """For boxes that are not clipped at every step."""
+
+
 class DropSmallBoxes(NamedTuple):
     min_size: float
     min_area: float
@@ -127,7 +138,12 @@ class PixelOp:
     """A step on images alone that is not linear, and so ends a pass. See `plan.steps`.
 
     It sees float32 pixels: unsigned ones divided by their type's peak, floats as they are.
+    Signed ones are divided too if the step `needs_white`.
     """
+
+    @property
+    def needs_white(self) -> bool:
+        return False
 
     @property
     def keeps_unit_range(self) -> bool:
@@ -170,9 +186,18 @@ class PixelOp:
         return self.in_torch(pixels)
 
 
+@dataclass(frozen=True)
+class Tonal(PixelOp):
+    """A step that is defined between black and white."""
+
+    @property
+    def needs_white(self) -> bool:
+        return True
+
+
 Op = (
     Warp | Displace | Colour | Cast | PixelOp | DropSmallBoxes | DropOffCentreBoxes | Barrier
-    | ArrayForm | Present
+    | ArrayForm | Present | Doubt | ClipBoxes
 )  # fmt: skip
 
 Ops = list[tuple[Rows, Op]]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from gpuaug.plan import geometry
-from gpuaug.plan.ops import Displace, DropOffCentreBoxes, DropSmallBoxes, Op, Ops, Warp
+from gpuaug.plan.ops import ClipBoxes, Displace, DropOffCentreBoxes, DropSmallBoxes, Op, Ops, Warp
 from gpuaug.plan.rows import Rows
 
 _TINY = 1e-6
@@ -37,9 +37,9 @@ def move_points(
 
 
 def move_boxes(
-    boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops
+    boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops, clips: bool = True
 ) -> tuple[ndarray, ndarray]:
-    """The (N, 4) xyxy boxes moved and clipped, and which of them are to be kept.
+    """The (N, 4) xyxy boxes moved, and which of them are to be kept.
 
     Each box is followed as a polygon, so that it stays tight through any number of rotations.
     """
@@ -47,7 +47,9 @@ def move_boxes(
     flat = (boxes[:, 0] == boxes[:, 2]) | (boxes[:, 1] == boxes[:, 3])
     upright = np.ones(len(sizes), bool)
     canvas = geometry.extent_of(sizes).T.take(owners, 1)
-    outlines, keep = clipped(boxes.T[_CORNERS], canvas, flat, upright[owners])
+    outlines, keep = boxes.T[_CORNERS], np.ones(len(boxes), bool)
+    if clips:
+        outlines, keep = clipped(outlines, canvas, flat, upright[owners])
     for rows, op, takes, canvas in _steps(ops, owners, sizes):
         if type(op) is DropSmallBoxes:
             sides = _sides(outlines) + _TINY
@@ -61,8 +63,13 @@ def move_boxes(
             if type(op) is Displace:
                 outlines = _subdivided(outlines, takes)
             outlines = _moved(outlines, owners, rows, op, len(sizes))
-            outlines, visible = clipped(outlines, canvas, flat, upright[owners])
-            keep &= visible
+        if type(op) is ClipBoxes or (clips and isinstance(op, Warp | Displace)):
+            cut, visible = clipped(outlines, canvas, flat, upright[owners])
+            length = max(cut.shape[1], outlines.shape[1])
+            outlines = (
+                cut if clips else np.where(takes, _padded(cut, length), _padded(outlines, length))
+            )
+            keep &= visible | ~takes
     return np.concatenate([outlines.min(1), outlines.max(1)]).T.copy(), keep
 
 
@@ -87,7 +94,7 @@ def _steps(
     """Each operation on geometry, which shapes take it, and their (2, N) canvases after it."""
     extents = geometry.extent_of(sizes).T
     for rows, op in ops:
-        if type(op) in (Warp, Displace, DropSmallBoxes, DropOffCentreBoxes):
+        if type(op) in (Warp, Displace, ClipBoxes, DropSmallBoxes, DropOffCentreBoxes):
             takes = np.zeros(len(sizes), bool)
             takes[rows] = True
             if type(op) is Warp:

@@ -53,7 +53,9 @@ class MovedBoxes:
         self.start = np.concatenate([leaf._corners for leaf in track.leaves])
         if track.leaf._held_relative:
             self.start *= track.start[:, (1, 0, 1, 0)][self.owners]
-        self.corners, self.keep = move_boxes(self.start, self.owners, track.start, track.ops)
+        self.corners, self.keep = move_boxes(
+            self.start, self.owners, track.start, track.ops, track.leaf._clip
+        )
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Something that has an entry for each box, by sample."""
@@ -67,7 +69,7 @@ class Boxes(Annotation):
     fractions of the canvas if `relative`. Boxes are clipped to the canvas, and one wholly outside
     it is dropped along with its row in each sibling named in `fields` (by default "labels", "area",
     "iscrowd", "masks" and "keypoints"). With `stack`, or one (4,) box, nothing is dropped and
-    the batch is one tensor.
+    the batch is one tensor. With `clip=False`, boxes may reach or lie outside the canvas.
     """
 
     # How each object's area changed in steps that moved `_corners` themselves.
@@ -81,8 +83,9 @@ class Boxes(Annotation):
         relative: bool = False,
         fields: Iterable[str | int] | None = None,
         stack: bool = False,
+        clip: bool = True,
     ) -> None:
-        self._format = str(getattr(format, "value", format)).lower()
+        self._clip, self._format = clip, str(getattr(format, "value", format)).lower()
         if self._format not in _FORMATS:
             raise ValueError(f"format must be one of {_FORMATS}, not {format!r}.")
         boxes = _numbers(coords, "Boxes")
@@ -119,7 +122,7 @@ class Boxes(Annotation):
         return self._view, self._stack, self._fields
 
     def _likeness(self) -> Hashable:
-        return Boxes, self._format, self._held_relative, self._relative, self._lone
+        return Boxes, self._format, self._held_relative, self._relative, self._lone, self._clip
 
     def _look(self) -> tuple[Any, ...]:
         return "boxes", self._format, bool(self._relative)

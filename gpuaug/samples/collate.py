@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch.utils.data import default_collate
 
 from gpuaug._errors import SampleError
@@ -19,6 +20,11 @@ from gpuaug.samples.tags import KIND, LOOK, ROLE, inherit, kind_of, look_of, rol
 
 Sample = tuple[Table, int]
 """A table, and a position in it."""
+
+_WRAP = (
+    " One is a leaf and the other an array or tensor, as a NumPy step that is not recorded gives. "
+    "Wrap that step's result in gpuaug.Image, or in gpuaug.Mask if it holds ids."
+)
 
 
 class _Rows(list[Any]):
@@ -139,7 +145,8 @@ class _Collation:
         for other in distinct:
             is_alike = other.has_results == first.has_results and isinstance(other.leaf, kind)
             if not is_alike or other.views != first.views:
-                raise self._unlike(columns.index(other), first.path)
+                is_computed = {type(c.values[0]) for c in (first, other)} & {ndarray, torch.Tensor}
+                raise self._unlike(columns.index(other), first.path, _WRAP * bool(is_computed))
         views = [self._view(columns, view) for view in range(first.views or 1)]
         role = first.leaf is not None and role_of(distinct)
         for view, batch in enumerate(views if role else ()):
@@ -196,11 +203,11 @@ class _Collation:
                     leaf._name(),
                 )
 
-    def _unlike(self, row: int, path: nest.Path) -> SampleError:
+    def _unlike(self, row: int, path: nest.Path, remedy: str = "") -> SampleError:
         return SampleError(
             f"dataset[{self.indices[row]!r}] and dataset[{self.indices[0]!r}] differ in what they "
             f"hold at {nest.describe(path)}. Return the same nest, with the same kinds of leaf, "
-            "for every sample, or give the loader a collate_fn.",
+            "for every sample, or give the loader a collate_fn." + remedy,
             self.indices[row],
         )
 

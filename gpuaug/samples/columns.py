@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaug._errors import BadSample, Misuse
+from gpuaug._errors import BadSample, Misuse, warn_once
 from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.rows import Unalike, common
 from gpuaug.samples import nest
@@ -24,6 +25,11 @@ Marks = Mapping[Any, Callable[[Any], Any]]
 """The loader's `leaves`: what to call on the entry at each key, position or tuple of them."""
 
 DEFAULT_FIELDS = ("labels", "area", "iscrowd", "masks", "keypoints")
+_NO_ROWS = re.compile("size|shape", re.IGNORECASE)
+CLIPPED_ANYWAY = (
+    "Boxes with clamping_mode=None are clipped to the canvas all the same. Wrap them in "
+    "gpuaug.Boxes(boxes, format=boxes.format, clip=False) to leave them whole, or with clip=True."
+)
 
 
 class Column:
@@ -58,6 +64,31 @@ class Column:
             return value._row_count()
         is_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
         return len(self.children or value) if is_rows else None
+
+    def places_with_rows(self, position: int, count: int) -> Iterator[Path]:
+        """The entries under this one that have `count` rows in a sample, and follow no boxes."""
+        if self.children is not None:
+            for child in self.children.values():
+                yield from child.places_with_rows(position, count)
+        elif self.follows_boxes or _NO_ROWS.search(str(self.path[-1:])):
+            return
+        elif self.row_count(position) == count:
+            yield self.path
+        elif isinstance(value := self.values[position], Mapping):
+            for key, entry in value.items():
+                yield from Column((*self.path, key), [entry]).places_with_rows(0, count)
+
+    def adopt_labels(self) -> None:
+        """Have boxes with no "labels" take the sibling that torchvision would sanitize."""
+        counts = [len(leaf._corners) for leaf in self.values]
+        named = [
+            pair for pair in (*self.fields, *self.strangers) if "label" in str(pair[0]).lower()
+        ]
+        for key, field in named[:1]:
+            if not field.follows_boxes and list(map(field.row_count, range(len(counts)))) == counts:
+                self.fields = list(dict([*self.fields, (key, field)]).items())
+                self.strangers = [pair for pair in self.strangers if pair[1] is not field]
+                field.follows_boxes = True
 
     def sample(self, position: int, result: Callable[[Column], Any]) -> Any:
         """One sample's entry, with `result` for each column that has results."""
@@ -108,6 +139,19 @@ class Table:
     def is_costly(self) -> bool:
         """Whether planning works on pixels, and so is worth sharing between threads."""
         return any(is_costly(column.leaf._history) for column in self.leaves)
+
+    def mind_whole_batch(self) -> None:
+        """For a loader that does not batch: a list of images is then likely a batch already."""
+        lists = [self.nest, *(self.nest.children or {}).values()]
+        for column in (each for each in lists if each.children and type(each.values[0]) is list):
+            depth = len(column.path)
+            images = (c for c in self.leaves if isinstance(c.leaf, Image) and not c.group)
+            if len({c.path[depth] for c in images if c.path[:depth] == column.path}) > 1:
+                warn_once(
+                    f"With batch_size=None, the images in {nest.describe(column.path)} are one "
+                    "sample, and share their draws. Wrap each in gpuaug.Group, with its targets, "
+                    "to have it draw its own; or wrap them all in one Group."
+                )
 
     def files(self, position: int) -> dict[Hashable, tuple[Source, Reading]]:
         """What must be opened for one sample."""
@@ -272,6 +316,8 @@ def _from_tv_tensor(tensor: Any, path: Path) -> Leaf:
     leaf: Boxes | Keypoints
     if isinstance(tensor, tv.BoundingBoxes) and tensor.shape[-1] == 4:
         leaf = Boxes(tensor, format=tensor.format)
+        if getattr(tensor, "clamping_mode", "soft") is None:
+            warn_once(CLIPPED_ANYWAY)
     elif isinstance(tensor, tv.KeyPoints):
         leaf = Keypoints(tensor)
     else:

@@ -13,7 +13,7 @@ from torch.utils._pytree import register_pytree_node
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.types import Reading, Source
-from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_of
+from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_code
 from gpuaug.plan.ops import Ops, PixelOp
 from gpuaug.plan.passes import Programs
 from gpuaug.samples.arrays import forms
@@ -112,7 +112,8 @@ class PixelLeaf(Leaf):
     _reading: Reading
     _orient = True
     # For a PIL image that became a leaf with no marking: which image it was, and the image itself
-    # if it has a palette, whose indices a later marking as a mask needs.
+    # if it has a palette, whose indices a later marking as a mask needs. It is () for the
+    # images of gpuaug.skimage.
     _unmarked: Hashable = None
     _paletted: Any = None
 
@@ -213,7 +214,7 @@ class Image(ArrayLike, PixelLeaf):
         return tuple({"H": height, "W": width, "C": form.channels, "1": 1}[a] for a in form.axes)
 
     def _fused(self, track: Track, units: Units) -> Programs:
-        peaks = np.array([peak_of(source.dtype) or 0 for source in track.sources])
+        peaks = np.array([peak_code(source.dtype) for source in track.sources])
         return fuse_images(track.ops, track.start, _channels(track), peaks, units)
 
     def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:

@@ -12,10 +12,12 @@ import torch
 from numpy import ndarray
 
 from gpuaug._errors import Misuse, warn_once
+from gpuaug.plan.ops import DropSmallBoxes, Warp
 from gpuaug.plan.points import area_gains
 from gpuaug.plan.rows import common, picked
 from gpuaug.samples import nest, tags
 from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
+from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.jobs import Job, share_decoding
 from gpuaug.samples.leaves import Image, Masks
@@ -112,9 +114,23 @@ class Planner:
                 job.rows, job.column = np.array(self._rows), key
                 jobs.append(job)
                 if isinstance(leaf, Image):
+                    if column.leaf._unmarked == () and dtype != torch.uint8:
+                        self._mind_label_map(column, track)
                     steps = tags.value_steps(track, dtype)
                     self._table.results.value_steps.setdefault(key, []).append(steps)
         return jobs
+
+    def _mind_label_map(self, column: Column, track: Track) -> None:
+        """scikit-image's functions take a mask as they take a photo."""
+        images = [other for other in self._table.leaves if isinstance(other.leaf, Image)]
+        is_nearest = any(type(op) is Warp and op.interpolation == "nearest" for _, op in track.ops)
+        may_be_target = len(images) > 1 and (is_nearest or column is not images[0])
+        if may_be_target and (form := form_of(track)).channels == 1 and form.dtype.kind == "u":
+            warn_once(
+                f"{nest.describe(column.path)} has one channel of {form.dtype} and may hold class "
+                "ids, but it is batched as an image, scaled to [0, 1]. Wrap it in gpuaug.Mask to "
+                "keep the ids, or in gpuaug.Image if it is a picture."
+            )
 
     def _store(self, key: Any, values: Any) -> None:
         column = self._table.results.column(key)
@@ -125,10 +141,12 @@ class Planner:
         """Returns which rows are kept, in each sample, for each field that is a leaf."""
         common([leaf._likeness() for leaf in track.leaves])
         column.leaf = boxes = track.leaf  # A translated step may have changed their format.
+        if boxes._canvas and any(type(op) is DropSmallBoxes for _, op in track.ops):
+            column.adopt_labels()
         moved = MovedBoxes(track)
         given, keeps = boxes._as_given(moved, track.sizes), moved.split(moved.keep)
         if not boxes._stack:
-            self._refuse_strangers(column, keeps)
+            self._mind_strangers(column, keeps)
             given = list(map(ndarray.__getitem__, given, keeps))
         self._store((column.path, view), map(torch.from_numpy, given))
         for key, field in column.fields:
@@ -146,16 +164,30 @@ class Planner:
                 self._store((field.path, view), rows)
         return {field: keeps for _, field in column.fields}
 
-    def _refuse_strangers(self, boxes: Column, keeps: list[ndarray]) -> None:
-        for position, keep in zip(self._positions, keeps, strict=True):
-            others = () if keep.all() else boxes.strangers
-            if alike := [key for key, other in others if other.row_count(position) == len(keep)]:
+    def _mind_strangers(self, boxes: Column, keeps: list[ndarray]) -> None:
+        """No entry with a row for each box may be left behind when a box is dropped."""
+        pairs = zip(self._positions, keeps, strict=True)
+        drops = [(position, len(keep)) for position, keep in pairs if not keep.all()]
+        dropped = f"a box of {nest.describe(boxes.path)} left the canvas and was dropped, but"
+        for position, count in drops:
+            if alike := [k for k, other in boxes.strangers if other.row_count(position) == count]:
                 raise Misuse(
-                    f"a box of {nest.describe(boxes.path)} left the canvas and was dropped, but "
-                    f"its sibling(s) {alike} also have {len(keep)} row(s), and may belong to the "
-                    "boxes. Name all that do in Boxes(fields=(...)), or pass fields=() if none "
+                    f"{dropped} its sibling(s) {alike} also have {count} row(s), and may belong to "
+                    "the boxes. Name all that do in Boxes(fields=(...)), or pass fields=() if none "
                     "does."
                 )
+        if not drops or boxes.leaf._fields is not None:
+            return
+        far = set(self._table.nest.places_with_rows(*drops[0]))
+        # One sample's count may match by chance.
+        for position, leaf in enumerate(boxes.values):
+            far = far and far & {*self._table.nest.places_with_rows(position, len(leaf._corners))}
+        for path in far:
+            warn_once(
+                f"{dropped} {nest.describe(path)} also has a row for each box, and keeps them all. "
+                "Put it beside the boxes and name it in Boxes(fields=(...)), or give fields "
+                "without it if it does not belong to them."
+            )
 
 
 def _kept(rows: Any, keep: ndarray) -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpuaug.plan.draws import TableDraws, next_key
+from gpuaug.plan.ops import Op
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
+from gpuaug.transforms.mixing.batches import with_boxes_after
 
 _MIXERS_APART = (
     "MixUp, CutMix and Mosaic need a whole batch, so they cannot be part of transform=. Pass them "
@@ -39,7 +41,7 @@ def _steps(transforms: Iterable[Any], owner: str, views: bool = False) -> list[T
     if not isinstance(transforms, Iterable):
         raise TypeError(f"{owner} takes a list of transforms, not {transforms!r}.")
     steps = [(as_transform if owner == "Views" else _translated)(step) for step in transforms]
-    if len({step._on_batches for step in steps}) > 1:
+    if len({step._on_batches for step in steps if not step._follows_mixers}) > 1:
         raise TypeError(_MIXERS_APART)
     if sum(step._view_count() is not None for step in steps) > views:
         raise ValueError(
@@ -56,13 +58,16 @@ class BatchPlan(Plan):
         self.rows, self.draws, self.views = np.arange(1), TableDraws([next_key()]), None
         self.batches = [batch]  # A list, so that the plan's parts share it.
 
+    def add(self, *ops: Op) -> None:
+        self.batches[0] = with_boxes_after(ops, self.batches[0])
+
 
 class _Container(Transform):
     transforms: list[Transform]
 
     @property
     def _on_batches(self) -> bool:  # type: ignore[override]
-        return bool(self.transforms) and self.transforms[0]._on_batches
+        return any(step._on_batches for step in self.transforms)
 
     @property
     def _is_costly(self) -> bool:  # type: ignore[override]

@@ -31,7 +31,8 @@ def give(track: Track, tv_tensors: bool) -> list[Any]:
     if isinstance(leaf, Boxes):
         moved = MovedBoxes(track)
         rows = zip(moved.split(moved.corners.astype(np.float32)), sizes, strict=True)
-        return [_tv().BoundingBoxes(x, format="XYXY", canvas_size=size) for x, size in rows]
+        options = {"format": "XYXY", "clamping_mode": "soft" if leaf._clip else None}
+        return [_tv().BoundingBoxes(x, canvas_size=size, **options) for x, size in rows]
     if isinstance(leaf, Keypoints):
         rows = zip(leaf._compute(track), sizes, strict=True)
         return [_tv().KeyPoints(x[..., :2].copy(), canvas_size=size) for x, size in rows]

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from gpuaug import transforms as ours
-from gpuaug.plan.ops import Cast, Present
+from gpuaug._errors import warn_once
+from gpuaug.plan.ops import Cast, ClipBoxes, Op, Present
 from gpuaug.samples.annotations import Boxes
+from gpuaug.samples.columns import CLIPPED_ANYWAY
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.base import Transform
 from gpuaug.translation.foreign import Foreign, is_torchvisions_own
@@ -99,14 +101,23 @@ def _classification_preset(step: Any) -> Transform:
     return ours.Compose([resize, ours.CenterCrop(step.crop_size), ours.ToTensor(), normalize])
 
 
-class _ToPILImage(Transform):
+class _Fixed(Transform):
+    def __init__(self, *ops: Op) -> None:
+        self.ops = ops
+
     def _extend(self, plan: Plan) -> None:
-        plan.add(Cast(255, scale=True), Present("pil"))
+        plan.add(*self.ops)
+
+
+def _set_clamping_mode(step: Any) -> Transform:
+    if step.clamping_mode is None:
+        warn_once(CLIPPED_ANYWAY)
+    return _Fixed()
 
 
 def _to_pil_image(step: Any) -> Transform:
     if step.mode in (None, "L", "RGB", "RGBA"):
-        return _ToPILImage()
+        return _Fixed(Cast(255, scale=True), Present("pil"))
     return Foreign(step, f"has no translation for mode {step.mode!r}")
 
 
@@ -122,10 +133,11 @@ class _ConvertBoxes(Transform):
 
 
 _REWRITTEN: dict[str, Callable[[Any], Transform]] = {
-    "ClampBoundingBoxes": lambda step: ours.Compose(()),  # Boxes are always clipped.
+    "ClampBoundingBoxes": lambda step: _Fixed(ClipBoxes()),
     "ConvertBoundingBoxFormat": lambda step: _ConvertBoxes(step.format),
     "Identity": lambda step: ours.Compose(()),
     "ImageClassification": _classification_preset,
     "ObjectDetection": lambda step: ours.ToTensor(),
+    "SetClampingMode": _set_clamping_mode,
     "ToPILImage": _to_pil_image,
 }

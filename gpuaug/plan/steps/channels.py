@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuaug._jit import helper, kernel
 from gpuaug.device import upload
-from gpuaug.plan.ops import Colour, PixelOp
+from gpuaug.plan.ops import Colour, PixelOp, Tonal
 from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped, flat
 
 LUMA = (0.2989, 0.587, 0.114)
@@ -77,7 +77,7 @@ class Shuffle(PixelOp):
 
 
 @dataclass(frozen=True)
-class Jitter(PixelOp):
+class Jitter(Tonal):
     """(N, K) `kinds` of adjustment with their `factors`: each at most once, clamped one by one.
 
     They are one step so that samples which drew different orders still run as one batch.

@@ -13,7 +13,7 @@ from torch.nn import functional
 from gpuaug._jit import helper, kernel
 from gpuaug.device import upload
 from gpuaug.plan import sampling
-from gpuaug.plan.ops import Interpolation, PixelOp
+from gpuaug.plan.ops import Interpolation, PixelOp, Tonal
 from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped
 
@@ -83,7 +83,7 @@ def _blur(planes: ndarray, out: ndarray, across: ndarray, down: ndarray) -> None
 
 
 @dataclass(frozen=True)
-class Sharpen(PixelOp):
+class Sharpen(Tonal):
     """Move away from a 3x3 blur by `factors`, with 1 for no change. The outermost pixels stay."""
 
     factors: ndarray

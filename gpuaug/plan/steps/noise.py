@@ -34,6 +34,8 @@ class Noise(PixelOp):
     def keeps_unit_range(self) -> bool:
         return self.clip
 
+    needs_white = keeps_unit_range
+
     def bind(self, channels: int, peak: int | None) -> PixelOp:
         return replace(self, clip=True) if peak else self
 

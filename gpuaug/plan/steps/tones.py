@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpuaug._errors import Misuse
 from gpuaug._jit import kernel
-from gpuaug.plan.ops import Colour, PixelOp
+from gpuaug.plan.ops import Colour, PixelOp, Tonal
 from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat
 
 _INVERSION = Colour((-1.0,), (1.0,))
@@ -38,7 +38,7 @@ class Quantize(PixelOp):
 
 
 @dataclass(frozen=True)
-class Posterize(PixelOp):
+class Posterize(Tonal):
     """Keep the highest `bits` of each value."""
 
     bits: ndarray
@@ -78,7 +78,7 @@ def _climb(values: ndarray, gain: float32, lift: float32, top: float32, rise: fl
 
 
 @dataclass(frozen=True)
-class Invert(PixelOp):
+class Invert(Tonal):
     def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
         return [(True, _INVERSION)]
 
@@ -87,7 +87,7 @@ class Invert(PixelOp):
 
 
 @dataclass(frozen=True)
-class Solarize(PixelOp):
+class Solarize(Tonal):
     """Invert the values from `thresholds` up: in the leaf's units, or a share of its range."""
 
     thresholds: ndarray
@@ -124,7 +124,7 @@ def _solarize(values: ndarray, threshold: float32) -> None:
 
 
 @dataclass(frozen=True)
-class Autocontrast(PixelOp):
+class Autocontrast(Tonal):
     """Stretch each channel to [0, 1], unless it is flat."""
 
     # Resampling leaves a flat image uneven by a rounding error, which must not be stretched.
@@ -159,7 +159,7 @@ def _stretch(planes: ndarray, leasts: ndarray, spreads: ndarray) -> None:
 
 
 @dataclass(frozen=True)
-class Equalize(PixelOp):
+class Equalize(Tonal):
     """Pillow's equalization of each channel, over the 256 levels `floor(x * gain + lift)`."""
 
     gain: float = 255.999

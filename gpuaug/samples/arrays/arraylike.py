@@ -170,6 +170,7 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         real = axes.replace("1", "")
         pixels = array.squeeze(tuple(at for at, axis in enumerate(axes) if axis == "1"))
         leaf = cls(pixels.transpose([real.index(axis) for axis in "HWC"[: len(real)]]))
+        leaf._unmarked = ()
         return leaf._step(
             forms.Reform(axes, array.dtype),
             _floating=array.dtype.kind == "f",

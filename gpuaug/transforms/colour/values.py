@@ -7,12 +7,26 @@ from typing import Any
 
 import torch
 
-from gpuaug.plan.ops import TO_UNIT_FLOAT, Cast, Colour, Op, Present
+from gpuaug.plan.ops import TO_UNIT_FLOAT, Cast, Colour, Doubt, Op, Present
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
 
 _AS_TENSOR = Present("tensor")
+# No mean or deviation of values in [0, 1] comes near this.
+_LEAST_IN_LEVELS = 2
+_IN_LEVELS = Doubt(
+    "u",
+    "Normalize's mean or std looks like levels from 0 to 255, but unsigned pixels are scaled to "
+    "[0, 1] first. Put ToDtype(torch.float32) before it to keep the levels, or "
+    "ToDtype(torch.float32, scale=True) to scale them.",
+)
+_UNSCALED = Doubt(
+    "i",
+    "scale=True leaves signed integers as they are, where torchvision divides them by their "
+    "type's largest value. To do that, use Normalize([0], [32767]) for int16 in its place. To "
+    "keep the values, use ToDtype(torch.float32).",
+)
 
 
 class Normalize(Transform):
@@ -25,7 +39,12 @@ class Normalize(Transform):
             raise ValueError(f"mean {mean} and std {std} must be equally long, with no std of 0.")
         means, stds = (values * (max(counts) // len(values)) for values in (self.mean, self.std))
         offsets = tuple(-m / s for m, s in zip(means, stds, strict=True))
-        self._ops = (TO_UNIT_FLOAT, Colour(tuple(1 / s for s in stds), offsets))
+        doubts = [_IN_LEVELS] * (max(*means, *stds) > _LEAST_IN_LEVELS)
+        self._ops: tuple[Op, ...] = (
+            *doubts,
+            TO_UNIT_FLOAT,
+            Colour(tuple(1 / s for s in stds), offsets),
+        )
 
     def _extend(self, plan: Plan) -> None:
         plan.add(*self._ops)
@@ -54,7 +73,7 @@ class ToDtype(Transform):
             raise ValueError(f"Images can become a float type, uint8 or uint16, not {wanted!r}.")
 
     def _extend(self, plan: Plan) -> None:
-        plan.add(*self._ops)
+        plan.add(*[_UNSCALED] * bool(self.scale and self._ops), *self._ops)
 
 
 class ConvertImageDtype(ToDtype):
@@ -69,7 +88,9 @@ class ToTensor(ToDtype):
 
     def __init__(self) -> None:
         super().__init__(torch.float32, scale=True)
-        self._ops += (_AS_TENSOR,)
+
+    def _extend(self, plan: Plan) -> None:
+        plan.add(*self._ops, _AS_TENSOR)  # torchvision's too leaves signed integers as they are.
 
 
 class _ChangeOfWrapper(Transform):

@@ -114,7 +114,9 @@ def expanded(backward: ndarray, sizes: ndarray) -> tuple[ndarray, ndarray]:
     """Rotations' maps and sizes on canvases that hold the whole image, as in torchvision."""
     middles = sizes[:, ::-1] / 2
     halves = (abs(backward[:, :2, :2]) * middles[:, :, None]).sum(1)
-    whole = np.ceil(middles + halves - 1e-4) - np.floor(middles - halves + 1e-4)
+    # The centre of the turn decides only how the sides are rounded.
+    shifted = geometry.applied(backward, middles)
+    whole = np.ceil(shifted + halves - 1e-4) - np.floor(shifted - halves + 1e-4)
     spans = np.where(backward[:, 0, :2].all(1, keepdims=True), whole, 2 * halves)
     return _taking(backward.copy(), spans / 2, middles), np.rint(spans[:, ::-1]).astype(int)
 

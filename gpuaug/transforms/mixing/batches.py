@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 
 from gpuaug.device import upload
 from gpuaug.plan.geometry import Size, scaling
-from gpuaug.plan.ops import Warp, crop
+from gpuaug.plan.ops import Op, Warp, crop
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.nest import Path
@@ -191,6 +191,7 @@ class Tile(NamedTuple):
     start: tuple[int, ...]
     corner: tuple[int, ...]
     size: tuple[int, ...]
+    then: Sequence[Op] = ()
 
     def paste(self, source: torch.Tensor, target: torch.Tensor) -> None:
         self._window(target, self.corner).copy_(self._window(source, self.start))
@@ -202,7 +203,9 @@ class Tile(NamedTuple):
         sizes, row = np.array([canvas]), np.arange(1)
         cut = crop(np.array([self.start[::-1]]), np.array([self.size]))
         placed = Warp(scaling(1, shift=np.negative(self.corner[::-1])), sizes)
-        return Track([annotation], [], sizes, [(row, cut), (row, placed)], sizes)
+        return Track(
+            [annotation], [], sizes, [(row, op) for op in (cut, placed, *self.then)], sizes
+        )
 
 
 Layout = list[list[Tile]]
@@ -235,6 +238,13 @@ def carried(parts: Parts, layout: Layout) -> dict[Path, Any]:
                 setattr(joined, ROLE, role)
             changed.setdefault(path, []).append(joined)
     return changed
+
+
+def with_boxes_after(ops: Sequence[Op], batch: Any) -> Any:
+    """The batch, less the boxes that `ops` drop, and their fields."""
+    parts = Parts(batch, None, "SanitizeBoundingBoxes")
+    layout = [[Tile(row, (0, 0), (0, 0), tuple(parts.size), ops)] for row in range(parts.count)]
+    return with_entries(batch, carried(parts, layout))
 
 
 def _pieces(parts: Parts, tile: Tile, canvas: Size) -> dict[Path, Any]:

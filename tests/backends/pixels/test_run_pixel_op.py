@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 from torchvision.transforms.v2 import functional as tvf
 
-from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.ops import PixelOp, Tonal
 from gpuaug.plan.rows import take
 from gpuaug.plan.steps.filters import Displacement
 from gpuaug.plan.steps.jpeg import Jpeg
@@ -37,7 +37,8 @@ def images(*shape):
 
 
 def test_examples_cover_every_step():
-    ours = {kind for kind in PixelOp.__subclasses__() if kind.__module__.startswith("gpuaug.")}
+    kinds = *PixelOp.__subclasses__(), *Tonal.__subclasses__()
+    ours = {kind for kind in kinds if kind.__module__.startswith("gpuaug.plan.steps.")}
     # test_sampling.py has the one step that moves pixels.
     assert {type(op) for op in EXAMPLES} == ours - REPLACED_BY_BIND - {Displacement}
 
