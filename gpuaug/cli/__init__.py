@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from gpuaug import __version__
 from gpuaug._errors import BadSample, SampleError
+from gpuaug.storage.redaction import redact
 
 _COMMANDS = ("check", "bench", "verify", "cache")
 
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except (BadSample, SampleError, OSError) as error:
-        print(f"gpuaug {arguments.command}: {error}", file=sys.stderr)
+        print(redact(f"gpuaug {arguments.command}: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import errno
+import os
 import random
-import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from gpuaug._errors import BadSample, StorageFailure
 from gpuaug.codecs.limits import limits
+from gpuaug.storage.redaction import name_of, safe_cause
+from gpuaug.storage.redaction import redact as redact
 
 T = TypeVar("T")
 
@@ -19,11 +21,17 @@ PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 _PATIENCE_SECONDS = 15.0
 _MOST_ASKED_SECONDS = 60.0
 
-_USER = re.compile(r"(?<=://)(?<!zip://)(?<!tar://)(?:[^/\s]*|[^/\s:]*:(?![\d:])\S*)@")
-_SECRET_PARAMETER = re.compile(
-    r"([?&][\w.-]*(?:sig|token|key|secret|credential|pass|auth|policy|session)[\w.-]*=)[^&\s'\"]*",
-    re.IGNORECASE,
+_NO_DESCRIPTORS = (
+    "the process has run out of file descriptors. Raise `ulimit -n`, close files that the "
+    "program leaves open, or use fewer workers."
 )
+_NO_SPACE = "a disk that the read needs is full. Free some space, in the temporary folder too."
+# What the machine lacks, which is no fault of the file or of its storage.
+_SHORTAGES = {
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), _NO_DESCRIPTORS),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_SPACE),
+    errno.ENOMEM: "the machine has run out of memory. Lower the batch size or the cache's budget.",
+}
 
 Pause = Callable[[float], object]
 """Waits that many seconds before another attempt. A true result gives up instead."""
@@ -39,13 +47,6 @@ class Busy(OSError):
 
 class IsADevice(OSError):
     """The name is that of a pipe or a device."""
-
-
-def redact(text: str) -> str:
-    """`text` without the passwords, tokens and signatures of any URL in it."""
-    if "://" not in text:
-        return text
-    return _SECRET_PARAMETER.sub(r"\1***", _USER.sub("***@", text))
 
 
 def check_size(size: int) -> None:
@@ -66,22 +67,24 @@ def persist(action: Callable[[str], T], source: str, pause: Pause = time.sleep) 
         try:
             return action(source)
         except BadSample as error:
-            error.source = redact(source)
+            error.source = name_of(source)
             raise
         except OSError as error:
             verdict = _lasting(error)
             asked = min(error.seconds, may_ask) if isinstance(error, Busy) else 0.0
             may_ask -= asked
             if verdict is None and _wait_to_retry(attempts, began, asked, pause):
+                began += asked  # A wait that was asked for is no sign of slow attempts.
                 continue
             verdict = verdict or StorageFailure(
-                f"storage failed {attempts} times in a row ({_describe(error)}). The file may be "
-                "sound: check the connection, or mount the drive again."
+                shortage(error)
+                or f"storage failed {attempts} times in a row ({_describe(error)}). The file may "
+                "be sound: check the connection, or mount the drive again."
             )
-            verdict.source = redact(source)
+            verdict.source = name_of(source)
             try:
-                # Another library's message may quote the URL, credentials and all.
-                raise verdict from (error if verdict.source == source else None)
+                # Another library's message may quote the URL, or one that it was redirected to.
+                raise verdict from (safe_cause(error) if "://" in source else error)
             finally:
                 del verdict  # The traceback holds this frame, which would make a cycle.
 
@@ -94,8 +97,24 @@ def _wait_to_retry(attempts: int, began: float, asked: float, pause: Pause) -> b
     return not pause(asked + PAUSES[attempts - 1] * random.SystemRandom().uniform(0.75, 1.25))
 
 
+def shortage(error: BaseException | None) -> str | None:
+    """What the machine lacks and the remedy, if that is behind `error`."""
+    for _ in range(16):  # Causes can form a circle.
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            return _SHORTAGES[error.errno]
+        error = error and (error.__cause__ or error.__context__)
+    try:
+        # Looking up a host or a certificate hides this cause.
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as probe:
+        return _SHORTAGES.get(probe.errno or 0)
+    return None
+
+
 def _lasting(error: OSError) -> BadSample | None:
     """The error to raise at once, or None if another attempt may succeed."""
+    if "No usable temporary directory" in str(error):  # tempfile calls this a missing file.
+        return StorageFailure(shortage(error) or _NO_SPACE)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return BadSample(
             "there is no such file or folder. Check the path, its letter case, and that its drive "

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from gpuaug._errors import StorageFailure
-from gpuaug.storage.failures import redact
+from gpuaug.storage.redaction import name_of
 from gpuaug.storage.sources.reading import close_idle_connections
 
 MOST_BYTES_AHEAD = 256 << 20
@@ -157,7 +157,7 @@ class ReadAhead:
         if isinstance(result, bytes):
             return result
         try:
-            raise result or StorageFailure("the read was called off.", redact(ticket.source))
+            raise result or StorageFailure("the read was called off.", name_of(ticket.source))
         finally:
             del result  # The traceback holds this frame, which would make a cycle.
 

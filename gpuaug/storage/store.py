@@ -15,9 +15,9 @@ from gpuaug.codecs.types import Opened, Reading, Source
 from gpuaug.storage.cache.disk import DiskCache
 from gpuaug.storage.cache.pixels import Candidate, PixelCache, keeps_pixels, key_of
 from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, is_on
-from gpuaug.storage.failures import redact
 from gpuaug.storage.opened import EncodedImage
 from gpuaug.storage.read_ahead import ReadAhead, Ticket
+from gpuaug.storage.redaction import name_of as name_of
 from gpuaug.storage.sources.archives import distrust_archives
 from gpuaug.storage.sources.reading import read_bytes
 
@@ -39,11 +39,6 @@ class Counters(NamedTuple):
     cache_misses: int = 0
     retries: int = 0
     cached_bytes: int = 0
-
-
-def name_of(source: Source) -> str:
-    """What to call a source in a message."""
-    return redact(source) if isinstance(source, str) else f"<{len(source)} encoded bytes>"
 
 
 def open_now(source: Source, reading: Reading) -> Opened:

@@ -6,6 +6,7 @@ import resource
 import signal
 import zlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -195,6 +196,15 @@ def test_a_full_disk_warns_and_the_run_goes_on(paths, folder, monkeypatch):
     with pytest.warns(GpuaugWarning, match="No space left"):
         assert files_read_in_a_run(Cache(dir=folder), paths) == 7
     assert not list(folder.rglob("*.part"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_moment_without_descriptors_does_not_end_the_caching(paths, folder):
+    cache = DiskCache(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk_cache, "_create", Mock(side_effect=OSError(errno.EMFILE, "Too many")))
+        cache.read(paths[0])
+    assert [cache.read(paths[0])[1] for _ in range(2)] == [False, True]
 
 
 def test_an_unusable_folder_warns_and_the_run_goes_on(paths):

@@ -1,17 +1,26 @@
+import contextlib
 import errno
 import math
 import os
 import random
+import resource
+import shutil
+import socket
 import subprocess
 import sys
+import tempfile
+from typing import ClassVar
 
 import fsspec
 import pytest
+from fsspec.implementations.cached import SimpleCacheFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 from gpuaug._errors import BadSample, Misuse, StorageFailure
 from gpuaug.codecs.limits import limits
 from gpuaug.storage import exists, list_files, read_bytes
-from gpuaug.storage.failures import redact
+from gpuaug.storage.sources import remote
+from gpuaug.storage.sources.reading import read_stamped
 
 
 @pytest.fixture
@@ -113,21 +122,90 @@ def test_urls_go_through_fsspec(tmp_path):
         read_bytes("nonsense://a/b")
 
 
+class Bucket(MemoryFileSystem):
+    """Asks for a whole file's size before reading it, as s3fs does, and notes its requests."""
+
+    protocol = ("bucket", "s3")
+    requests: ClassVar = []
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("bucket://"))
+
+    def info(self, path, **options):
+        self.requests.append("HEAD")
+        return super().info(path, **options)
+
+    def cat_file(self, path, start=None, end=None, **options):
+        if start is None and end is None:
+            self.info(path)
+        self.requests.append("GET")
+        return super().cat_file(path, start, end, **options)
+
+
+def test_an_image_on_s3_costs_one_request(tmp_path, monkeypatch):
+    fsspec.register_implementation("bucket", Bucket)
+    monkeypatch.setattr(remote, "_FIRST_RANGE", 5)
+    root = f"bucket://{tmp_path.name}"
+    files = {"empty": b"", "small": b"1234", "exact": b"12345", "large": b"123456"}
+    Bucket().pipe({f"{root}/{name}": data for name, data in files.items()})
+    Bucket.requests.clear()
+    assert (read_bytes(f"{root}/small"), Bucket.requests) == (b"1234", ["GET"])
+    Bucket.requests.clear()
+    assert (read_stamped(f"{root}/small")[0], Bucket.requests) == (b"1234", ["HEAD", "GET"])
+    assert {name: read_bytes(f"{root}/{name}") for name in files} == files
+    monkeypatch.setattr(limits, "max_file_bytes", 3)
+    for name, problem in {"": "a folder", "/none": "no such", "/small": "max_file_bytes"}.items():
+        with pytest.raises(BadSample, match=problem):
+            read_bytes(root + name)
+
+
+@contextlib.contextmanager
+def with_none_of(kind):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (0, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@pytest.mark.parametrize("where", ["path", "zip", "http", "fsspec"])
+def test_running_out_of_descriptors_is_named_and_never_skipped(file, tmp_path, where):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        source = {
+            "path": str(file),
+            "zip": shutil.make_archive(tmp_path / "d", "zip", file.parent) + f"/{file.name}",
+            "http": f"http://127.0.0.1:{server.getsockname()[1]}/a",
+            "fsspec": f"local://{file}",
+        }[where]
+        with (
+            pytest.raises(StorageFailure, match=r"file descriptors.*ulimit -n"),
+            with_none_of(resource.RLIMIT_NOFILE),
+        ):
+            read_bytes(source)
+
+
 @pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("https://me:p@ss@host/a@2x.jpg", "https://***@host/a@2x.jpg"),
-        ("ftp://me:pa/ss@host/a", "ftp://***@host/a"),
-        (
-            "https://host:80/a@2x.jpg?id=7&X-Signature=ab",
-            "https://host:80/a@2x.jpg?id=7&X-Signature=***",
-        ),
-        ("zip://a@2x.png::https://token@host/d.zip", "zip://a@2x.png::https://***@host/d.zip"),
-        ("/data/me:you@home?key=1", "/data/me:you@home?key=1"),
-    ],
+    ("code", "cause"), [(errno.ENOSPC, "full"), (errno.EDQUOT, "full"), (errno.ENOMEM, "memory")]
 )
-def test_credentials_are_hidden_and_names_are_not(url, shown):
-    assert redact(url) == shown
+def test_a_full_machine_is_not_blamed_on_the_file(file, drive, code, cause):
+    drive.errno, drive.failures[str(file)] = code, math.inf
+    with pytest.raises(StorageFailure) as caught:
+        read_bytes(str(file))
+    assert cause in caught.value.problem
+
+
+@pytest.mark.parametrize("folder", [None, "."])
+def test_a_read_that_cannot_write_its_copy_is_not_blamed_on_the_file(file, monkeypatch, folder):
+    monkeypatch.chdir(file.parent.parent)
+    monkeypatch.setattr(tempfile, "tempdir", folder)
+    monkeypatch.setattr(SimpleCacheFileSystem, "cachable", False)
+    with (
+        pytest.raises(StorageFailure, match="is full"),
+        with_none_of(resource.RLIMIT_FSIZE),
+    ):
+        read_bytes(f"simplecache::file://{file}")
 
 
 def test_local_reads_load_no_network_library(file):

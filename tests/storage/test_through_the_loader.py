@@ -1,3 +1,4 @@
+import gzip
 import math
 import shutil
 
@@ -124,6 +125,14 @@ def test_urls_and_archives(backend, tmp_path, server, workers):
     sources = [f"{roots[number % 4]}/{number}.png" for number in range(8)]
     with loader_of(sources, backend, num_workers=workers) as loader:
         assert torch.equal(epoch(loader), PICTURES)
+
+
+@pytest.mark.parametrize("length", [b"", b"Content-Length: 1200\r\n"])
+def test_half_of_a_gzipped_image_is_never_skipped(server, length):
+    head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n%b\r\n" % length
+    server.rule = lambda *_: head + gzip.compress(encode(noise(0)))[:1200]
+    with pytest.raises(gpuaug.SampleError, match=r"a\.png.*7 times.*cut short"):
+        epoch(loader_of([f"{server.url}/a.png"], {"device": "cpu"}, on_error="skip"))
 
 
 def test_errors_keep_a_urls_password_to_themselves(backend, server):

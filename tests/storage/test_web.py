@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import time
 import traceback
+from types import SimpleNamespace
 
 import fsspec.config
 import pytest
@@ -15,7 +16,7 @@ import pytest
 from gpuaug._errors import BadSample, StorageFailure
 from gpuaug.codecs.limits import limits
 from gpuaug.datasets import Coco, ImageFolder, ImageList, Voc, Yolo
-from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug.storage import exists, failures, list_files, read_bytes
 from gpuaug.storage.sources import archives, web
 from gpuaug.storage.sources.reading import close_idle_connections, read_stamp, read_stamped
 from tests.datasets import helpers as layouts
@@ -94,6 +95,7 @@ def test_refusals_are_not_retried(server, url, status, kind):
         b"HTTP/1.0 200 OK\r\ncontent-LENGTH:5\r\n\r\nhello",
         OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(b"hello", mtime=0),
         OK + GZIP + gzip.compress(b"he") + gzip.compress(b"llo"),
+        OK + b"Content-Encoding: GZIP\r\n\r\n" + gzip.compress(b"hello", mtime=0),
         OK + GZIP + b"hello",
         redirect("/hello"),
         b"HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n" + HELLO,
@@ -130,6 +132,13 @@ def test_retry_after_may_be_a_date_and_all_waits_are_bounded(server, url):
     with pytest.raises(StorageFailure, match="429"):
         read_bytes(url, waits.append)
     assert int(waits[0]) == int(sum(waits)) == 60
+
+
+def test_waits_that_were_asked_for_do_not_end_the_attempts(server, url, monkeypatch):
+    waits = []
+    monkeypatch.setattr(failures, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    server.script += [busy(10)] * 4
+    assert read_bytes(url, waits.append) == BODY
 
 
 def test_a_password_follows_redirects_to_its_own_server_alone(server, url, tmp_path):
@@ -282,6 +291,17 @@ def test_options_given_to_fsspec_are_honoured(server, url, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Team": "vision"}})
     assert read_bytes(url) == BODY
     assert server.requests[-1][2]["X-Team"] == "vision"
+
+
+@pytest.mark.parametrize(
+    ("failure", "problem"),
+    [(404, "no such file"), (403, "access was refused"), (500, "7 times"), (b"", "7 times")],
+)
+def test_through_fsspec_only_a_missing_file_is_missing(server, url, monkeypatch, failure, problem):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Team": "vision"}})
+    server.rule = lambda *_: failure
+    with pytest.raises(BadSample, match=problem):
+        read_bytes(url)
 
 
 def test_index_pages_are_listed(server, tmp_path):

@@ -7,6 +7,7 @@ turns, so the budget holds across processes and a kill leaves at most one partia
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -103,6 +104,8 @@ class DiskCache:
                     return False
                 self._write(path, head + mark, data)
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                return False  # It passes, or else the next read reports it.
             self._is_broken = True
             warn_once(
                 f"The disk cache in {self.root.parent} takes no more files ({error}). The rest "

@@ -7,6 +7,8 @@ import os
 import re
 from dataclasses import dataclass
 
+from gpuaug.storage.redaction import redact
+
 Budget = int | float | str | bool | None
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -51,7 +53,7 @@ def _check_folder(folder: object) -> None:
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"Cache(dir={folder!r}) must be the path of a folder.")
     if not os.fspath(folder) or "://" in os.fspath(folder):
-        raise ValueError(f"Cache(dir={folder!r}) must be the path of a folder on a local disk.")
+        raise ValueError(redact(f"Cache(dir={folder!r}) must be a folder on a local disk."))
 
 
 def is_on(budget: Budget) -> bool:
@@ -95,6 +97,6 @@ def as_cache(cache: Cache | str | None) -> Cache | None:
     if isinstance(cache, str) and cache in named:
         return named[cache]
     raise (ValueError if isinstance(cache, str) else TypeError)(
-        f"cache={cache!r} must be None, 'ram', 'device', 'disk' or a gpuaug.Cache. "
+        f"cache={redact(repr(cache))} must be None, 'ram', 'device', 'disk' or a gpuaug.Cache. "
         "For a folder or a size, pass Cache(dir=...) or Cache(ram='8GB')."
     )

@@ -14,7 +14,8 @@ from urllib.parse import unquote
 
 from gpuaug._errors import BadSample
 from gpuaug.codecs.limits import limits
-from gpuaug.storage.failures import IsADevice, Pause, persist, redact
+from gpuaug.storage.failures import IsADevice, Pause, persist
+from gpuaug.storage.redaction import name_of
 from gpuaug.storage.sources import Place, Volume, archives, local, remote
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def list_files(root: str) -> Iterator[str]:
             raise BadSample(
                 f"folders nest more than {limits.max_nesting} deep. Remove the link that loops, "
                 "or raise gpuaug.limits.max_nesting.",
-                redact(name),
+                name_of(name),
             )
         for file in sorted(folder.files):
             yield prefix + file

@@ -23,7 +23,7 @@ import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
 from gpuaug._errors import BadSample, Misuse, StorageFailure
-from gpuaug.storage.failures import Busy, check_size
+from gpuaug.storage.failures import Busy, check_size, shortage
 from gpuaug.storage.sources import Folder, Status
 
 TIMEOUT_SECONDS = 20.0
@@ -54,7 +54,7 @@ def read_range(name: str, start: int, count: int) -> bytes:
 
 def status(name: str) -> Status:
     # Signed URLs and small servers allow GET alone.
-    head, _ = _ask("HEAD", name, tolerated=(400, 403, 405, 501))
+    head, _ = _ask("HEAD", name, tolerated=(400, 401, 403, 405, 501))
     found = _status(head) if head.status < 300 else None
     if found and found.size:
         return found
@@ -120,7 +120,8 @@ def _ask(
         cause = error.__cause__ or error.__context__ or error
         if isinstance(cause, ssl.SSLCertVerificationError):
             raise StorageFailure(
-                f"the server's certificate was rejected ({cause.verify_message}). If a private "
+                shortage(error)
+                or f"the server's certificate was rejected ({cause.verify_message}). If a private "
                 "authority signed it, name that authority's file in SSL_CERT_FILE."
             ) from None
         # Never the cause itself: a PermissionError, say, would pass for the server's verdict.
@@ -128,7 +129,7 @@ def _ask(
     if response.status >= 300 and response.status not in tolerated:
         raise _refusal(response)
     # Object stores send a file that was uploaded compressed as it is, whatever was asked for.
-    is_packed = not span and "gzip" in response.headers.get("content-encoding", "")
+    is_packed = not span and "gzip" in response.headers.get("content-encoding", "").lower()
     if is_packed and b"\x1f\x8b".startswith(body[:2]):
         try:
             # urllib3's decoder takes a stream that is cut short for a whole one.
