@@ -2,19 +2,23 @@ import io
 import os
 import shutil
 import tarfile
+import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuaug._errors import BadSample, Misuse
+import gpuaug
+from gpuaug._errors import BadSample, GpuaugWarning, Misuse
 from gpuaug.codecs.limits import limits
+from gpuaug.datasets import ImageFolder
 from gpuaug.storage import exists, list_files, list_folders, read_bytes
 from gpuaug.storage.sources import archives
-from tests.storage.helpers import noise
+from tests.storage.helpers import encode, noise
 
 FILES = {
     "empty": b"",
@@ -166,6 +170,86 @@ def test_a_broken_tar_header_does_not_hide_the_members_after_it(tmp_path):
         list(list_files(f"{tmp_path}/a.tar"))
 
 
+FOUR = tarred({f"{name}/1.jpg": b"x" for name in "abcd"})
+
+
+@pytest.mark.parametrize(
+    "data",
+    [FOUR[:3072], FOUR[:3072] + bytes(4 << 20), FOUR[:3072] + bytes(1024) + FOUR[3072:]],
+    ids=["cut", "preallocated", "joined"],
+)
+def test_a_tar_that_stops_between_members_is_warned_of(tmp_path, data):
+    (tmp_path / "a.tar").write_bytes(data)
+    with pytest.warns(GpuaugWarning, match=r"a\.tar: the tar may be incomplete") as caught:
+        assert len(ImageFolder(tmp_path / "a.tar")) == 3
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("length", [3073, 3500, 3584, 3585, 4000])
+def test_a_tar_that_stops_within_a_member_is_refused(tmp_path, length):
+    (tmp_path / "a.tar").write_bytes(FOUR[:length])
+    with pytest.raises(BadSample, match="incomplete"):
+        ImageFolder(tmp_path / "a.tar")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("zeros", [512, 1024, 1 << 20])
+def test_any_writers_end_of_a_tar_is_accepted(tmp_path, zeros):
+    (tmp_path / "a.tar").write_bytes(FOUR[:4096] + bytes(zeros))
+    assert len(ImageFolder(tmp_path / "a.tar")) == 4
+
+
+def with_raw_names(path, classes, encoding):
+    """An archive of one picture for each class, which does not state its names' encoding."""
+    files = {f"{name}/1.png": encode(noise(number)) for number, name in enumerate(classes)}
+    if path.suffix == ".tar":
+        with tarfile.open(path, "w", format=tarfile.GNU_FORMAT, encoding=encoding) as archive:
+            for name, data in files.items():
+                (entry := tarfile.TarInfo(name)).size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+        return path
+    # zipfile writes only UTF-8, so the names replace stand-ins of the same length.
+    raw = {str(n) * len(name.encode(encoding)): name for n, name in enumerate(files)}
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for stand_in, name in raw.items():
+            archive.writestr(stand_in, files[name])
+    data = file.getvalue()
+    for stand_in, name in raw.items():
+        data = data.replace(stand_in.encode(), name.encode(encoding))
+    path.write_bytes(data)
+    return path
+
+
+# In GBK, the bytes of 图 are UTF-8 too. In Shift-JIS, those of 表 end with a backslash.
+@pytest.mark.parametrize(("encoding", "classes"), [("gbk", "图狗"), ("shift_jis", "犬表")])
+def test_names_are_read_in_the_encoding_given(tmp_path, monkeypatch, kind, encoding, classes):
+    path = with_raw_names(tmp_path / f"a.{kind}", classes, encoding)
+    with pytest.warns(GpuaugWarning, match="GPUAUG_ARCHIVE_ENCODING") as caught:
+        assert len(ImageFolder(path)) == 2
+    assert len(caught) == 1
+    monkeypatch.setenv("GPUAUG_ARCHIVE_ENCODING", encoding)
+    with warnings.catch_warnings(action="error"):
+        assert ImageFolder(path).classes == list(classes)
+    pixels = np.asarray(gpuaug.Image(f"{path}/{classes[1]}/1.png"))
+    np.testing.assert_array_equal(pixels, noise(1))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "klingon"])
+def test_a_wrong_encoding_is_never_skipped(tmp_path, monkeypatch, kind, encoding):
+    path = with_raw_names(tmp_path / f"a.{kind}", "狗猫", "gbk")
+    monkeypatch.setenv("GPUAUG_ARCHIVE_ENCODING", encoding)
+    with pytest.raises(Misuse, match=f"{encoding}.*GPUAUG_ARCHIVE_ENCODING"):
+        read_bytes(f"{path}/猫/1.png")
+
+
+@pytest.mark.filterwarnings("error")
+def test_utf8_names_need_no_option_and_stated_ones_ignore_it(tmp_path, monkeypatch, kind, path):
+    unstated = with_raw_names(tmp_path / f"a.{kind}", "狗猫", "utf-8")
+    assert ImageFolder(unstated).classes == ["狗", "猫"]
+    monkeypatch.setenv("GPUAUG_ARCHIVE_ENCODING", "gbk")
+    assert contents(str(path)) == FILES
+
+
 @pytest.mark.parametrize(("limit", "value"), [("max_archive_members", 3), ("max_file_bytes", 4999)])
 def test_limits(path, monkeypatch, limit, value):
     monkeypatch.setattr(limits, limit, value)
@@ -173,6 +257,7 @@ def test_limits(path, monkeypatch, limit, value):
         read_bytes(f"{path}/cats/1.jpg")
 
 
+@pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
 @pytest.mark.parametrize("pack", [zipped, tarred])
 @given(
     changes=st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 255)), min_size=1, max_size=4)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
+import os
 import posixpath
+import re
 import tarfile
 import zipfile
 from collections.abc import Callable
@@ -20,6 +21,15 @@ IN_TAR, ENCRYPTED, SPARSE = -1, -2, -3
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 _UTF8_NAME = 0x800
+_ENCODING = "GPUAUG_ARCHIVE_ENCODING"
+_SET_ENCODING = (
+    f"Set the environment variable {_ENCODING} to the names' encoding: gbk (Chinese), cp932 "
+    "(Japanese, Shift-JIS), cp949 (Korean) or cp437 (Western), for example."
+)
+_GARBLED = f"some names are not UTF-8, and may be garbled, such as {{!r}}. {_SET_ENCODING}"
+_PARSING_ERRORS = zipfile.BadZipFile, tarfile.TarError, ValueError, LookupError, NotImplementedError
+# Zeros fill a tar's last record, whose size the writer chooses: 10 KiB as a rule.
+_MOST_PADDING = 4 << 20
 
 
 class Member(NamedTuple):
@@ -40,19 +50,26 @@ def clean_name(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
-def read_index(read_range: ReadRange, size: int) -> dict[str, Member]:
+def name_encoding() -> str | None:
+    """The user's word on names whose archive does not state their encoding."""
+    return os.environ.get(_ENCODING) or None
+
+
+def read_index(read_range: ReadRange, size: int, warn: Callable[[str], None]) -> dict[str, Member]:
     """The archive's entries by name. Raises `NotADirectoryError` if it is no archive."""
     start = read_range(0, 512)
     ranges = RangeFile(read_range, size)
     try:
         with io.BufferedReader(ranges, 1 << 14) as file:
             if start[257:262] == b"ustar":
-                return _tar_index(file)
+                return _tar_index(file, warn)
             if start.startswith(b"PK"):
-                return _zip_index(file)
+                return _zip_index(file, warn)
     except BadSample:
         raise
-    except (zipfile.BadZipFile, tarfile.TarError, ValueError, NotImplementedError) as error:
+    except _PARSING_ERRORS as error:
+        if name_encoding() and isinstance(error, UnicodeError | LookupError):
+            raise Misuse(f"its names cannot be read ({error}). {_SET_ENCODING}") from None
         # Both libraries can report a failed read as damage.
         raise ranges.failure or damaged(str(error)) from error
     if start.startswith(_COMPRESSED):
@@ -72,36 +89,36 @@ def _check_count(count: int) -> None:
         raise limits._exceeded("max_archive_members", f"the archive has at least {count:,} members")
 
 
-def _zip_index(file: IO[bytes]) -> dict[str, Member]:
-    with zipfile.ZipFile(file) as archive:
+def _zip_index(file: IO[bytes], warn: Callable[[str], None]) -> dict[str, Member]:
+    members, garbled, encoding = {}, "", name_encoding()
+    with zipfile.ZipFile(file, metadata_encoding=encoding) as archive:
         entries = archive.infolist()
     _check_count(len(entries))
-    return {
-        clean_name(_zip_name(entry)): FOLDER
-        if entry.filename.endswith(("/", "\\"))
-        else Member(
-            entry.header_offset,
-            entry.file_size,
-            ENCRYPTED if entry.flag_bits & 1 else entry.compress_type,
-            entry.compress_size,
-            entry.CRC,
+    for entry in entries:
+        name = entry.filename
+        if not (name.isascii() or entry.flag_bits & _UTF8_NAME or encoding):
+            try:
+                name = name.encode("cp437").decode()  # macOS writes UTF-8 without saying so.
+            except UnicodeDecodeError:
+                garbled = name
+            except UnicodeEncodeError:
+                pass  # zipfile found the name in an extra field, in UTF-8.
+        method = ENCRYPTED if entry.flag_bits & 1 else entry.compress_type
+        member = Member(
+            entry.header_offset, entry.file_size, method, entry.compress_size, entry.CRC
         )
-        for entry in entries
-    }
+        members[clean_name(name)] = FOLDER if name.endswith(("/", "\\")) else member
+    if garbled:
+        warn(_GARBLED.format(garbled))
+    return members
 
 
-def _zip_name(entry: zipfile.ZipInfo) -> str:
-    if not entry.flag_bits & _UTF8_NAME:
-        # macOS writes UTF-8 without saying so.
-        with contextlib.suppress(UnicodeError):
-            return entry.filename.encode("cp437").decode()
-    return entry.filename
-
-
-def _tar_index(file: IO[bytes]) -> dict[str, Member]:
+def _tar_index(file: IO[bytes], warn: Callable[[str], None]) -> dict[str, Member]:
     members: dict[str, Member] = {}
     links: dict[str, str] = {}
-    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+    encoding = name_encoding()
+    errors = "strict" if encoding else "surrogateescape"
+    with tarfile.open(None, "r:", file, encoding=encoding or "utf-8", errors=errors) as archive:
         for count, entry in enumerate(archive, 1):
             _check_count(count)
             name = clean_name(entry.name)
@@ -113,10 +130,18 @@ def _tar_index(file: IO[bytes]) -> dict[str, Member]:
             elif entry.islnk() or entry.issym():
                 base = posixpath.dirname(name) if entry.issym() else ""
                 links[name] = clean_name(posixpath.join(base, entry.linkname))
-        # tarfile takes a broken header for the end, which would lose the rest in silence.
-        file.seek(archive.offset)
-        if any(file.read(512)):
-            raise damaged(f"no valid header at byte {archive.offset:,}")
+    # tarfile takes a broken header, a gap or a cut for the end, and loses the rest in silence.
+    file.seek(archive.offset)
+    rest = file.read(_MOST_PADDING)
+    if any(rest[:512]):
+        raise damaged(f"no valid header at byte {archive.offset:,}")
+    if not 512 <= len(rest) < _MOST_PADDING or rest.strip(b"\0"):
+        warn(
+            f"the tar may be incomplete: after {len(members):,} entries, it does not end as a tar "
+            "should. Copy or download it again, or if nothing is missing, pack it again."
+        )
+    if garbled := next(filter(re.compile("[\udc80-\udcff]").search, members), None):
+        warn(_GARBLED.format(garbled))
     for name, target in links.items():
         for _ in range(8):
             target = links.get(target, target)

@@ -14,11 +14,13 @@ import posixpath
 import struct
 import threading
 import time
+import warnings
 import zipfile
 import zlib
 
-from gpuaug._errors import Misuse
+from gpuaug._errors import GpuaugWarning, Misuse
 from gpuaug.storage.failures import check_size, cut_short
+from gpuaug.storage.redaction import name_of
 from gpuaug.storage.sources import Folder, Status, Volume, local
 from gpuaug.storage.sources.archive_index import (
     FOLDER,
@@ -26,6 +28,7 @@ from gpuaug.storage.sources.archive_index import (
     Member,
     clean_name,
     damaged,
+    name_encoding,
     read_index,
 )
 
@@ -46,11 +49,19 @@ class Archive:
         if not status.size:
             volume.read_range(name, 0, 1)  # Raises for a server that has neither sizes nor ranges.
         try:
-            self._members = read_index(self._read_range, status.size)
+            self._members = read_index(self._read_range, status.size, self._warn)
         except NotADirectoryError:
             if name.lower().endswith((".zip", ".tar")):
                 raise damaged("it does not start like a zip or a tar") from None
             raise
+        self._encoding = name_encoding()
+        self._is_ascii = all(map(str.isascii, self._members))
+
+    def _warn(self, problem: str) -> None:
+        warnings.warn(f"{name_of(self._name)}: {problem}", GpuaugWarning, stacklevel=1)
+
+    def has_current_names(self) -> bool:
+        return self._is_ascii or self._encoding == name_encoding()
 
     def _read_range(self, start: int, count: int) -> bytes:
         count = min(count, self.version.size - start)
@@ -148,6 +159,9 @@ _indexing: dict[str, threading.Lock] = {}
 def open_archive(volume: Volume, name: str) -> Archive:
     """The archive as it is now, indexed again only if it has changed."""
     archive = indexed.get(name)
+    if archive is not None and not archive.has_current_names():
+        indexed.pop(name, None)
+        archive = None
     if archive is not None and time.monotonic() < archive.trusted_until:
         return archive
     try:
