@@ -12,20 +12,20 @@ from gpuaug.storage.store import name_of, open_now
 # About 40 MB. Once full it keeps what it has, which under shuffling beats evicting.
 _MOST_FILES = 100_000
 
-_known: dict[str, tuple[str, Header]] = {}
+_known: dict[tuple[str, Reading], tuple[str, Header]] = {}
 
 
 def open_for_header(source: Source, reading: Reading) -> Opened:
     """As `open_now`, but a known and unchanged file is read only if its pixels are asked for."""
     if not isinstance(source, str):
         return open_now(source, reading)
-    known = _known.get(source)
+    known = _known.get((source, reading))
     if known is not None and known[0] == read_stamp(source):
         return _Unread(source, reading, known[1])
     data, stamp = read_stamped(source)
     opened = EncodedImage(name_of(source), data, reading)
     if stamp and (known is not None or len(_known) < _MOST_FILES):
-        _known[source] = stamp, opened.header
+        _known[source, reading] = stamp, opened.header
     return opened
 
 
