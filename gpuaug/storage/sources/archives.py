@@ -38,6 +38,10 @@ _ZIP_HEADER = struct.Struct("<4s22xHH")
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 
 
+class ArchiveWarning(GpuaugWarning):
+    """Members of an archive may be missing or misnamed."""
+
+
 class Archive:
     """One version of an archive: a `Place` whose names are those of its members."""
 
@@ -58,7 +62,7 @@ class Archive:
         self._is_ascii = all(map(str.isascii, self._members))
 
     def _warn(self, problem: str) -> None:
-        warnings.warn(f"{name_of(self._name)}: {problem}", GpuaugWarning, stacklevel=1)
+        warnings.warn(f"{name_of(self._name)}: {problem}", ArchiveWarning, stacklevel=1)
 
     def has_current_names(self) -> bool:
         return self._is_ascii or self._encoding == name_encoding()
