@@ -6,28 +6,45 @@ import contextlib
 import ctypes
 import math
 import os
+import re
 from functools import cache
 from pathlib import Path
 
 import torch
 
+# By controller. cgroup v2 has one tree, with no name.
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+
 
 def usable_cores() -> int:
     """The cores that affinity and the container's quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(cores or 1, _cpu_quota())))
+    return max(1, math.ceil(min(cores or 1, _cpu_quota(Path("/")))))
 
 
-def _cpu_quota() -> float:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
-            quota, period = map(int, words)
-        except (OSError, ValueError):  # No such controller, or a quota of "max".
-            continue
-        if quota > 0:
-            return quota / period
-    return math.inf
+def _cpu_quota(root: Path) -> float:
+    """The least quota of this process's cgroup and of those above it, in cores."""
+    try:
+        listing = (root / "proc/self/cgroup").read_text()
+    except OSError:
+        listing = ""
+    places = {
+        controller: Path(path).parts[1:]
+        for controllers, path in re.findall(r"^\d+:(.*?):(.*)", listing, re.MULTILINE)
+        for controller in controllers.split(",")
+    }
+    quotas = [math.inf]
+    for controller, files in _QUOTA_FILES.items():
+        mount, parts = root / "sys/fs/cgroup" / controller, places.get(controller, ())
+        # A container may have only its own branch mounted, yet be told the whole path.
+        while parts and not os.path.isdir(mount.joinpath(*parts)):
+            parts = parts[1:]
+        for depth in range(len(parts) + 1):
+            with contextlib.suppress(OSError, ValueError):  # No controller, or a quota of "max".
+                texts = (mount.joinpath(*parts[:depth], name).read_text() for name in files)
+                quota, period = map(int, " ".join(texts).split())
+                quotas.append(quota / period)
+    return min(quota for quota in quotas if quota > 0)
 
 
 def ranks_on_this_machine() -> int:
