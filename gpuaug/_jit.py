@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import linecache
+import pickle
 import re
 import sys
+import zlib
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from gpuaug._machine import home
@@ -34,15 +37,12 @@ class _Compiled:
         import numba
         from numba.core.compiler_lock import global_compiler_lock
 
-        compiler = partial(numba.njit, **self._options)
         with global_compiler_lock:
             if self._made is None:
-                is_helper = self._options.get("no_cpython_wrapper")
-                self._made = (
-                    compiler()(self._function)
-                    if is_helper
-                    else _kept_on_disk(compiler, self._function)
-                )
+                made = numba.njit(**self._options)(self._function)
+                if not self._options.get("no_cpython_wrapper"):  # A helper is kept in its callers.
+                    _keep_on_disk(made, self._function)
+                self._made = made
         return self._made
 
     @property
@@ -71,33 +71,58 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 def address_for_c(function: Callable[..., int]) -> int:
     """Compile `function` now, for C to call with 64-bit integers and pointers."""
-    import numba
+    from numba import int64
+    from numba.core.ccallback import CFunc
     from numba.core.compiler_lock import global_compiler_lock
 
     with global_compiler_lock:  # Or else each thread that asks meanwhile compiles it again.
         if function not in _called_from_c:
-            signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-            compiler = partial(numba.cfunc, signature, error_model="numpy")
-            _called_from_c[function] = _kept_on_disk(compiler, function)
+            signature = [int64] * function.__code__.co_argcount, int64
+            made = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
+            _keep_on_disk(made, function)
+            made.compile()
+            _called_from_c[function] = made
     return int(_called_from_c[function].address)
 
 
-def _kept_on_disk(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+def _keep_on_disk(compiled: Any, function: Callable[..., Any]) -> None:
+    """As Numba's `cache=True`, which has no public way to survive a damaged or full folder."""
     from numba import config
-    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core import caching, serialize
+
+    class CheckedCache(caching.FunctionCache):
+        def save_overload(self, signature: Any, result: Any) -> None:
+            with contextlib.suppress(Exception):  # The next process then compiles for itself.
+                super().save_overload(signature, result)
+
+    class CheckedFiles(caching.IndexDataCacheFile):
+        """Damaged machine code, or that of another signature, would crash the process."""
+
+        def save(self, key: Any, code: Any) -> None:
+            body = serialize.dumps((key, code))
+            super().save(key, (zlib.crc32(body), body))
+
+        def load(self, key: Any) -> Any:
+            with contextlib.suppress(Exception):  # Unpickling rubbish may raise anything.
+                if (entry := super().load(key)) is None:
+                    return None
+                if entry[0] == zlib.crc32(entry[1]) and (found := pickle.loads(entry[1]))[0] == key:
+                    return found[1]
+            with contextlib.suppress(OSError):
+                self.flush()
 
     _announce_compiling()
     # Numba notices a change only to the function's own file, but files its code under this name.
     function.__qualname__ += "_" + _digest_with_imports(function.__module__)
-    with global_compiler_lock:  # Numba has one setting for everybody, which it reads just now.
-        chosen: str = vars(config)["CACHE_DIR"]
-        vars(config)["CACHE_DIR"] = chosen or str(home() / "kernels")
-        try:
-            return compiler(cache=True)(function)
-        except RuntimeError:  # No folder is writable, so each process compiles for itself.
-            return compiler()(function)
-        finally:
-            vars(config)["CACHE_DIR"] = chosen
+    # Numba has one setting for everybody, which it reads just now, under the callers' lock.
+    chosen: str = vars(config)["CACHE_DIR"]
+    try:
+        with contextlib.suppress(RuntimeError):  # No folder is writable.
+            vars(config)["CACHE_DIR"] = chosen or str(home() / "kernels")
+            compiled._cache = CheckedCache(function)
+            compiled._cache._cache_file.__class__ = CheckedFiles
+    finally:
+        vars(config)["CACHE_DIR"] = chosen
 
 
 @cache

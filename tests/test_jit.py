@@ -79,3 +79,42 @@ def test_threads_that_ask_at_once_share_one_function():
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(address_for_c, [double] * 4))) == 1
+
+
+DAMAGED = """
+import ctypes, itertools, resource
+from pathlib import Path
+from gpuaug._jit import address_for_c, kernel
+
+def run():
+    def double(value):
+        return 2 * value
+    def triple(value):
+        return 3 * value
+    made, address = kernel(double), address_for_c(triple)
+    assert (made(2), ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(2)) == (4, 6)
+    return len(made.dispatcher.stats.cache_hits)
+
+def code_zeroed(data):
+    start = data.index(b"double") + 200
+    return data[:start] + bytes(600) + data[start + 600 :]
+
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+assert [run(), run()] == [0, 0]
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+assert [run(), run()] == [0, 1]
+damages = itertools.product(["*.nbi", "*.nbc"], [lambda _: b"", lambda data: bytes(len(data))])
+for files, damage in [*damages, ("*double*.nbc", code_zeroed)]:
+    for path in Path("cache").rglob(files):
+        path.write_bytes(damage(path.read_bytes()))
+    assert [run(), run()] == [0, 1], files
+"""
+
+
+def test_a_full_disk_is_survived_and_a_damaged_cache_is_rebuilt(tmp_path):
+    (tmp_path / "program.py").write_text(DAMAGED)
+    settings = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-B", "program.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
