@@ -164,3 +164,15 @@ def test_explain_leaves_the_run_as_it_was():
 def test_explain_with_nothing_to_render():
     assert "no leaves" in gpuaug.DataLoader([1]).explain()
     assert "empty" in gpuaug.DataLoader([]).explain()
+
+
+def test_explain_names_the_same_decoder_before_and_after_a_pass(tmp_path):
+    pytest.importorskip("nvidia.dali")
+    (path,) = grey_files(tmp_path, 1, "jpg", side=64)
+    loader = gpuaug.DataLoader([gpuaug.Image(path)], backend="dali", device="cpu")
+    before = loader.explain()
+    assert gpuaug.Image(path).shape == (64, 64, 3)
+    list(loader)
+    assert "decode: DALI" in before
+    assert loader.explain() == before
+    assert loader.stats().files_read == 1

@@ -20,6 +20,7 @@ from gpuaug.samples import nest
 from gpuaug.samples.jobs import Job, Results
 from gpuaug.samples.planning import Planner
 from gpuaug.samples.tracks import Track
+from gpuaug.storage.store import open_now
 from gpuaug.transforms.containers import as_transform
 
 if TYPE_CHECKING:
@@ -72,9 +73,11 @@ def _one_sample(loader: DataLoader) -> Fetched | None:
 def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
     backend = loader._session.open(loader)
     table, index = fetched.tables[0], fetched.indices[0]
-    table.results, planner = Results(1), Planner(table, [0], [fetched.keys[0]], [{}])
+    table.results = Results(1)
     extend = None if loader.transform is None else as_transform(loader.transform)._extend
     try:
+        files = {key: open_now(*file) for key, file in table.files(0).items()}
+        planner = Planner(table, [0], [fetched.keys[0]], [files])
         jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
     except Exception as error:
         raise failure_of(error, "a transform").error(index) from error
