@@ -1,48 +1,102 @@
-"""Why a sample could not be loaded, and the error that says so."""
+"""Whose fault it is that a sample could not be loaded, and the error that says so."""
 
 from __future__ import annotations
 
 import errno
+import re
+import traceback
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, Misuse, SampleError, StorageFailure
+from gpuaug.samples.leaves import Leaf
 from gpuaug.storage.failures import redact
 
-# These say nothing about the file: the drive, the network or the process is in trouble.
-_TROUBLES = {
-    errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.EACCES, errno.EMFILE, errno.ENFILE,
-    errno.ENOMEM, errno.ENOSPC, errno.ENETUNREACH, errno.EHOSTUNREACH,
+DESCRIPTORS_REMEDY = (
+    "The process ran out of file descriptors. Raise `ulimit -n`, lower num_workers, close the "
+    "files that __getitem__ opens, or clone() the tensors that you keep from batches."
+)
+# By the error's text, since torch, OpenCV and the dynamic linker give no errno.
+_SHORTAGES = {
+    "Too many open files|items of ancdata": DESCRIPTORS_REMEDY,
+    "MemoryError|(can't|[Cc]annot) allocate memory|Insufficient memory|can't start new thread": (
+        "The machine ran out of memory. Lower batch_size, num_workers or the cache's budget."
+    ),
+    "No space left on device|quota exceeded|File too large": "The disk is full. Free some space.",
+}
+# These say nothing about the sample either: the drive, the network or the program is at fault.
+_OTHER_ERRNOS = {
+    errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.EACCES, errno.EROFS, errno.EAGAIN,
+    errno.ENETUNREACH, errno.EHOSTUNREACH,
 }  # fmt: skip
+_OTHER_KINDS = ConnectionError, TimeoutError, ImportError, StopIteration, Misuse, StorageFailure
+
+_NAMES_A_LEAF = re.compile(
+    r"<class 'gpuaug\.|(got |dtype of |')(Image|Masks?|Depth|Boxes|Keypoints)($|[')])"
+)
+_LEAF_REMEDY = (
+    "A leaf such as gpuaug.Image holds no pixels yet. Move that step to the loader's transform=, "
+    "take it from gpuaug.transforms, or compute the pixels first with numpy.asarray(leaf)."
+)
 
 
 class Failure(NamedTuple):
-    """`source` is the sample's file where known, and `where` names the code that raised."""
+    """`source` is the sample's file, where known."""
 
     cause: Exception
-    where: str
-    source: str | None = None
-    is_skippable: bool = True
+    problem: str
+    source: str | None
+    is_skippable: bool
 
     def error(self, index: Any, hint: str = "") -> SampleError:
-        cause, source = self.cause, self.source
-        if isinstance(cause, BadSample):
-            problem = cause.problem
-        else:
-            problem = redact(f"{self.where} raised {type(cause).__name__}: {cause}").rstrip(".")
-            problem += ". Mend the cause, whose traceback is above."
-        named = f"dataset[{index!r}]" + (f" ({source})" if source else "")
-        return SampleError(f"{named}: {problem}{hint}", index, source)
+        named = f"dataset[{index!r}]" + (f" ({self.source})" if self.source else "")
+        return SampleError(f"{named}: {self.problem}{hint}", index, self.source)
 
 
 def failure_of(cause: Exception, where: str, source: str | None = None) -> Failure:
-    """`source` is used if the exception names no file itself."""
+    """`where` names the code that raised. `source` is used if the exception names no file."""
     if isinstance(cause, BadSample):
-        is_data = not isinstance(cause, Misuse | StorageFailure)
-        return Failure(cause, where, cause.source or source, is_data)
-    filename = getattr(cause, "filename", None) if isinstance(cause, OSError) else None
-    is_trouble = isinstance(cause, MemoryError | ConnectionError | TimeoutError) or (
-        isinstance(cause, OSError) and cause.errno in _TROUBLES
-    )
+        source = cause.source or source
+    elif isinstance(cause, OSError) and cause.filename:
+        source = redact(str(cause.filename))
+
+    def said(error: BaseException, remedy: str) -> str:
+        return redact(f"{where} raised {type(error).__name__}: {error}").rstrip(":. \n") + remedy
+
+    # Code on the way up may have blamed the file for what it caught.
+    chain: list[BaseException] = [cause]
+    while (inner := chain[-1].__cause__) is not None and inner not in chain:
+        chain.append(inner)
+    for error in reversed(chain):
+        if remedy := shortage_remedy(error) or (_is_about_a_leaf(error) and _LEAF_REMEDY):
+            return Failure(cause, said(error, f". {remedy}"), source, False)
+    is_the_samples = not any(map(_spares_the_sample, chain))
+    if isinstance(cause, BadSample):
+        return Failure(cause, cause.problem, source, is_the_samples)
     # Outside the dataset's code, whatever is wrong with the data comes as a BadSample.
-    is_data = where == "__getitem__" and not is_trouble
-    return Failure(cause, where, redact(str(filename)) if filename else source, is_data)
+    problem = said(cause, ". Mend the cause, whose traceback is above.")
+    return Failure(cause, problem, source, is_the_samples and where == "__getitem__")
+
+
+def shortage_remedy(error: BaseException) -> str | None:
+    """What to do, if `error` says that the machine ran out of something."""
+    text = f"{type(error).__name__}: {error}"
+    return next((remedy for sign, remedy in _SHORTAGES.items() if re.search(sign, text)), None)
+
+
+def _spares_the_sample(error: BaseException) -> bool:
+    # NameError alone, since a failed read often leaves a variable unbound.
+    is_of_the_kind = isinstance(error, _OTHER_KINDS) or type(error) is NameError
+    return is_of_the_kind or (isinstance(error, OSError) and error.errno in _OTHER_ERRNOS)
+
+
+def _is_about_a_leaf(error: BaseException) -> bool:
+    """Whether code that wants pixels refused a leaf. Bad data raises the same types of error."""
+    text = str(error)
+    if isinstance(error, TypeError | AttributeError | RuntimeError) and _NAMES_A_LEAF.search(text):
+        return True
+    # OpenCV and Albumentations do not say what they were given.
+    frames = traceback.walk_tb(error.__traceback__)
+    return "is not a numpy array" in text or (
+        "must be numpy array" in text
+        and any(isinstance(value, Leaf) for frame, _ in frames for value in frame.f_locals.values())
+    )

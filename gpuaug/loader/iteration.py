@@ -12,9 +12,10 @@ from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gpuaug._errors import StallError
+from gpuaug._errors import StallError, warn_once
 from gpuaug.loader.bad_samples import ErrorPolicy, Row, repeat_good_rows
 from gpuaug.loader.batch import Batch
+from gpuaug.loader.failures import shortage_remedy
 from gpuaug.loader.pipeline import Pipeline
 from gpuaug.loader.resume.position import Position
 from gpuaug.loader.threads import BRIEF_SECONDS
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
     from gpuaug.loader import DataLoader
 
 _EMPTIED: Any = object()
+_UNEQUAL_STEPS = (
+    "Every sample of a batch was bad, and a stream has no others to give, so this rank takes fewer "
+    "steps than the other ranks, which may wait for it for ever. Take the files in loader.skipped "
+    "out of the stream, or train within torch.distributed.algorithms.Join."
+)
 
 
 class Pass(_BaseDataLoaderIter):
@@ -40,13 +46,15 @@ class Pass(_BaseDataLoaderIter):
         self._is_finished = False
         self._left_at: float | None = None
         self._unmarked: tuple[int, int] | None = None
-        self._pipeline = Pipeline(loader, position)
-        self._order = self._pipeline.order
+        self._pipeline = pipeline = Pipeline(loader, position)
+        self._order = pipeline.order
         self._policy = ErrorPolicy(loader.on_error, self._session.skipped, position)
         try:
-            self._pipeline.fill()
-        except BaseException:
-            self._pipeline.close(BRIEF_SECONDS)
+            pipeline.start()
+        except BaseException as error:
+            pipeline.close(BRIEF_SECONDS)
+            if remedy := shortage_remedy(error):
+                error.add_note(remedy)
             raise
 
     def __iter__(self) -> Self:
@@ -59,7 +67,7 @@ class Pass(_BaseDataLoaderIter):
         pipeline, asked_at = self._pipeline, perf_counter()
         if pipeline.is_closed:
             self._refuse()
-        self._session.unused = None
+        self._session.is_untouched, self._session.loaded = False, None
         pipeline.start_clock(asked_at)
         try:
             while True:
@@ -74,6 +82,14 @@ class Pass(_BaseDataLoaderIter):
         except (KeyboardInterrupt, SystemExit, StallError):
             pipeline.close(BRIEF_SECONDS)
             raise
+        except StopIteration as error:
+            if self._is_finished:
+                raise
+            raise RuntimeError(
+                "batch_transform, collate_fn or other code of yours raised StopIteration, which "
+                "would have ended the epoch early. Its traceback is above. Catch it there, or "
+                "give next() a default."
+            ) from error
         finally:
             pipeline.stop_clock()
 
@@ -134,6 +150,8 @@ class Pass(_BaseDataLoaderIter):
         if rows and self._policy.wants_more(rows):
             if self._order.is_iterable:
                 rows = repeat_good_rows(rows)
+                if not any(rows) and self._position.ranks > 1:
+                    warn_once(_UNEQUAL_STEPS)
             else:
                 stand_ins, key = self._order.stand_ins(batch.drawn), self._key_of(batch) + b"/spare"
                 self._policy.replace(rows, stand_ins, key, functools.partial(pipeline.spare, batch))
@@ -157,7 +175,8 @@ class Pass(_BaseDataLoaderIter):
         )
 
     def close(self) -> None:
-        if hasattr(self, "_pipeline"):  # Opening the pass may have failed.
+        # Opening the pass may have failed.
+        if hasattr(self, "_pipeline") and not self._pipeline.is_closed:
             self._pipeline.close()
 
     __del__ = close

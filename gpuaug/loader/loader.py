@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
@@ -14,12 +13,12 @@ from torch.utils import data
 
 from gpuaug._errors import SampleError, warn_once
 from gpuaug.backends.choice import BACKENDS
-from gpuaug.loader import trainers
+from gpuaug.integrations import accelerate, lightning
 from gpuaug.loader.iteration import Pass
 from gpuaug.loader.monitor.explain import explain
 from gpuaug.loader.monitor.stats import Stats, summarise
 from gpuaug.loader.resume import randomness
-from gpuaug.loader.resume.order import generators_of, samplers_of
+from gpuaug.loader.resume.order import epoch_of, generators_of, samplers_of
 from gpuaug.loader.resume.position import Position, check_same, from_state, to_state
 from gpuaug.loader.session import Session
 from gpuaug.loader.workers.fetching import FetchOptions
@@ -56,6 +55,9 @@ class DataLoader(data.DataLoader[T_co]):
         on_error: For a bad sample, "raise", "skip" it, or "replace" it with another.
         stall_warning: Seconds of waiting before a warning says what is stuck. None turns it off.
     """
+
+    sampler = lightning.WatchedSampler()  # type: ignore[assignment]
+    _skipped_batches = 0
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class DataLoader(data.DataLoader[T_co]):
         self.on_error, self.stall_warning = on_error, stall_warning
         self._check_arguments()
         self._session = Session()
-        trainers.teach_accelerate()
+        accelerate.patch(DataLoader)
 
     def _check_arguments(self) -> None:
         for name, choices in _CHOICES.items():
@@ -127,9 +129,17 @@ class DataLoader(data.DataLoader[T_co]):
     def __iter__(self) -> Pass:
         session = self._session
         for earlier in list(session.pipelines):
-            if earlier.has_raised:  # In a notebook, its traceback would keep it for good.
+            if (
+                earlier.has_raised or earlier.is_closed
+            ):  # In a notebook, its traceback would keep it for good.
                 earlier.close()
-        position = session.unused or session.upcoming
+        # Resuming at an epoch's end, Lightning may open a pass and drop it untouched.
+        position = (session.loaded if session.is_under_lightning else None) or session.upcoming
+        if position is not session.loaded:
+            session.loaded = None
+        if hasattr(self.dataset, "set_epoch"):
+            shown = epoch_of(self.dataset)
+            position.dataset_epoch = session.told_epoch if shown is None else shown
         if not position.is_begun:
             position.seed = self.seed
             position.base_seed = position.base_seed or session.kept_seed
@@ -137,7 +147,16 @@ class DataLoader(data.DataLoader[T_co]):
         session.recorder.workers = self.num_workers
         begun = Pass(self, position)
         self._warn_of_repeated_order(position)
+        session.is_untouched = True
         return begun
+
+    def __len__(self) -> int:
+        return max(0, super().__len__() - self._skipped_batches)
+
+    @property
+    def _index_sampler(self) -> Any:
+        """As torch's, but unseen by `WatchedSampler`."""
+        return self.batch_sampler if self._auto_collation else vars(self)["sampler"]
 
     def _warn_of_repeated_order(self, position: Position) -> None:
         finished = self._session.finished
@@ -157,18 +176,23 @@ class DataLoader(data.DataLoader[T_co]):
         for owner in (*samplers_of(self), self.dataset):
             if callable(tell := getattr(owner, "set_epoch", None)):
                 tell(epoch)
-        self._session.current = self._session.unused = None
-        if self._session.upcoming.epoch != epoch:
-            self._session.upcoming = Position(epoch)
+        session = self._session
+        session.current = session.loaded = None
+        if session.upcoming.epoch != epoch:
+            session.upcoming = Position(epoch)
+        if hasattr(self.dataset, "set_epoch"):
+            session.upcoming.dataset_epoch = session.told_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch yielded, in plain values that JSON can hold."""
         position = self._session.current or self._before_next_pass()
         # Lightning stops at a loader's length without asking for more, so it never ends a pass.
-        if trainers.is_lightning(sys._getframe(1)) and position.batches == _length(self):
+        if self._session.is_under_lightning and position.batches == _length(self):
             told, position = position.sampler_epoch, self._before_next_pass()
             position.sampler_epoch = None if told is None else told + 1
         return to_state(self._with_generators(position), self._shape())
+
+    _samplers = samplers_of
 
     def _fetch_options(self) -> FetchOptions:
         batching = self.collate_fn, self._auto_collation, self.drop_last
@@ -202,9 +226,11 @@ class DataLoader(data.DataLoader[T_co]):
                 )
         if position.seed is not None:
             self.seed = position.seed
-        self._session.current, self._session.upcoming = None, position
-        # Resuming at an epoch's end, Lightning may open a pass and drop it untouched.
-        self._session.unused = position if trainers.is_lightning(sys._getframe(1)) else None
+        session, told = self._session, position.dataset_epoch
+        if told not in (None, epoch_of(self.dataset)) and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(told)
+        session.current, session.upcoming = None, position
+        session.loaded, session.told_epoch = position, told
 
     def _shape(self) -> dict[str, int | None]:
         sizes = (getattr(sampler, "batch_size", None) for sampler in samplers_of(self))
@@ -251,13 +277,9 @@ class DataLoader(data.DataLoader[T_co]):
         self.memory_format = _CHOICES["memory_format"][state["memory_format"]]
 
     @property
-    def _gpuaug_origin(self) -> Self:
-        return self
-
-    @property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate asks this first, which covers its being imported after the loader was made."""
-        trainers.teach_accelerate()
+        accelerate.patch(DataLoader)
         return False
 
 

@@ -73,7 +73,7 @@ class Pipeline:
     def __init__(self, loader: DataLoader, position: Position) -> None:
         self._loader, self._session, self._process = loader, loader._session, os.getpid()
         pipe_seed = _pipe_seed(loader, position)
-        self.order = Order(loader, position)
+        self.order = Order(loader, position, loader._skipped_batches)
         self._feed = _open_feed(loader, position, pipe_seed)
         # After a resume, a stream's first batches are fetched and dropped.
         self._unseen = position.batches if self.order.is_iterable else 0
@@ -88,8 +88,14 @@ class Pipeline:
         self._awaited: Batch | None = None
         self._thread = threading.get_ident()
         self._after = _work_before_the_pass(loader)
-        self._watchdog = Watchdog(loader.stall_warning, self._what_is_stuck)
+        self._watchdog = Watchdog(self._what_is_stuck)
+
+    def start(self) -> None:
+        """Nothing runs before the session knows of it, so Ctrl-C leaves nothing out of reach."""
         self._session.pipelines.add(self)
+        self._feed.start()
+        self._watchdog.start(self._loader.stall_warning)
+        self.fill()
 
     @property
     def _store(self) -> Store:
@@ -233,22 +239,37 @@ class Pipeline:
 
     def _wait(self, batch: Batch) -> None:
         self._awaited = batch
-        if self._renderers:
-            self._renderers.pause.end()
-            self._feed.pause.end()
         if batch.fetched is None:
             self._feed.check()
+        if (renderers := self._renderers) is None:
+            self._get(self._wakeups)
+            return
+        renderers.pause.end()
+        self._feed.pause.end()
+        # Only during this wait is the user's code sure not to draw from the global generators.
+        renderers.generators.put(None)
+        self._get(self._wakeups)
+        renderers.is_recalling = True
+        while not (self._get(renderers.generators) or self.is_closed):
+            pass
+        renderers.is_recalling = False
+
+    def _get(self, queue: SimpleQueue[None]) -> bool:
+        """Whether an item came within a short while. Past the timeout it raises."""
         began = perf_counter()
-        left = self._deadline - began
-        if left <= 0:
+        if (left := self._deadline - began) <= 0:
             raise StallError(
                 f"DataLoader timed out after {self._loader.timeout} seconds. "
                 + self._what_is_stuck()
             )
-        with contextlib.suppress(Empty):
-            self._wakeups.get(timeout=min(left, _CHECK_SECONDS))
-        if self._loader.timeout and self._renderers and self._renderers.is_compiling():
-            self._deadline += perf_counter() - began
+        try:
+            queue.get(timeout=min(left, _CHECK_SECONDS))
+        except Empty:
+            return False
+        finally:
+            if self._loader.timeout and self._renderers and self._renderers.is_compiling():
+                self._deadline += perf_counter() - began
+        return True
 
     def _what_is_stuck(self) -> str:
         batch = self._awaited or next(iter(self._pending), None)
@@ -257,15 +278,16 @@ class Pipeline:
         )
 
     def close(self, patience: float = PATIENCE_SECONDS) -> None:
-        if self.is_closed or self._process != os.getpid():
+        """If this is interrupted, the session keeps the pipeline and closes it again."""
+        if self not in self._session.pipelines or self._process != os.getpid():
             return
         self.is_closed = self._is_exhausted = True
         self._watchdog.close()
         if self._renderers is not None:
             self._renderers.stop()
-        pending, self._pending = self._pending, []
-        for batch in pending:
+        for batch in tuple(self._pending):
             batch.release()  # This also frees a thread that waits for one of its reads.
+        self._pending = []
         self._feed.close(patience)
         if self._renderers is not None:
             self._renderers.join(patience)

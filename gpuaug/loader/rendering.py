@@ -24,7 +24,7 @@ from gpuaug.backends.base import Backend
 from gpuaug.codecs.types import Opened
 from gpuaug.loader.batch import Batch, requests_for
 from gpuaug.loader.resume.order import is_distributed
-from gpuaug.loader.threads import ThreadPause, is_compiling, join_all, start_thread
+from gpuaug.loader.threads import ThreadPause, Threads, is_compiling
 from gpuaug.plan.rows import groups, in_tables, picked
 from gpuaug.samples.collate import collate
 from gpuaug.samples.columns import Table
@@ -33,6 +33,7 @@ from gpuaug.samples.planning import Planner
 from gpuaug.samples.tracks import OpenFiles
 from gpuaug.storage.store import Request, Store
 from gpuaug.transforms.base import Transform
+from gpuaug.translation import seeding
 
 # Long enough for a kernel to compile, which is the longest that a thread holds a lock.
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -65,9 +66,8 @@ def thread_count() -> int:
 class RenderThread:
     """One thread, and the `rows` of a `batch` that it works on, perhaps `reading` a file."""
 
-    thread: threading.Thread
-
     def __init__(self) -> None:
+        self.ident: int | None = None
         self.busy = threading.Lock()
         self.batch: Batch | None = None
         self.rows: Sequence[int] = ()
@@ -96,6 +96,9 @@ class RenderPool:
         self._backend, self._store, self._collates_to = backend, store, collates_to
         self._transform, self._dtype, self._after = transform, dtype, after
         self.pause = ThreadPause()
+        self.generators: SimpleQueue[None] = SimpleQueue()
+        """Holds a token while a step may seed `random` and `numpy.random`, which are the user's."""
+        self.is_recalling = False
         self._planning_lock = threading.Lock()
         # No PriorityQueue: the garbage collector may close a pass while its lock is held.
         self._tasks: list[tuple[int, int, int, Batch, Sequence[int], Task]] = []
@@ -103,14 +106,14 @@ class RenderPool:
         self._serials = itertools.count()
         self._is_closed = False
         self.threads: list[RenderThread] = []
+        self._running = Threads()
         _pools.add(self)
 
     def start_threads(self, count: int) -> None:
         """Apart from construction, so that an interrupt here leaves a pool that can be stopped."""
-        for _ in range(count):
-            own = RenderThread()
-            own.thread = start_thread("render", self._serve, own)
-            self.threads.append(own)
+        self.threads = [RenderThread() for _ in range(count)]
+        for own in self.threads:
+            self._running.start("render", self._serve, own)
 
     def start(self, batch: Batch) -> None:
         assert batch.fetched is not None
@@ -140,12 +143,28 @@ class RenderPool:
 
     def _serve(self, own: RenderThread) -> None:
         keep_torch_on_this_thread()
+        own.ident = threading.get_ident()
+        seeding.this_thread.permission = partial(self._with_generators, own)
         while self._tokens.get() and not self._is_closed:
             self.pause.wait()
             with own.busy:
                 self._run(own, *heapq.heappop(self._tasks)[3:])
                 own.batch = own.reading = None
         self._tokens.put(False)  # For the next thread.
+
+    @contextlib.contextmanager
+    def _with_generators(self, own: RenderThread) -> Iterator[None]:
+        own.busy.release()  # The wait may be long, and must not hold up a fork.
+        while self.is_recalling and not self._is_closed:  # Or it would keep its turn for long.
+            time.sleep(0.001)
+        self.generators.get()
+        own.busy.acquire()
+        try:
+            if self._is_closed:
+                raise SystemExit  # No `except Exception` stops it, so it ends the whole task.
+            yield
+        finally:
+            self.generators.put(None)
 
     def _run(self, own: RenderThread, batch: Batch, rows: Sequence[int], task: Task) -> None:
         began, fetched = perf_counter(), batch.fetched
@@ -252,15 +271,16 @@ class RenderPool:
         batch.wakeups.put(None)
 
     def is_compiling(self) -> bool:
-        return any(is_compiling(own.thread.ident) for own in self.threads)
+        return any(is_compiling(own.ident) for own in self.threads)
 
     def stop(self) -> None:
         self._is_closed = True
         _pools.discard(self)
+        self.generators.put(None)
         self._tokens.put(False)
 
     def join(self, patience: float) -> None:
-        join_all([own.thread for own in self.threads], patience)
+        self._running.join(patience)
 
 
 def _to_decode(source: Opened) -> int:

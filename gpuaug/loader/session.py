@@ -30,15 +30,17 @@ class Session:
     """The backend, caches and persistent workers, each made when first needed, and the place.
 
     `current` is the position of the latest pass until that ends, and `upcoming` the next one's.
-    `unused` is one that every new pass takes again until a batch is asked of it.
+    Until a batch is asked for, an open pass `is_untouched`, and `loaded` is a resumed position.
     """
 
     def __init__(self, upcoming: Position | None = None) -> None:
         self.upcoming = upcoming or Position()
         self.current: Position | None = None
-        self.unused: Position | None = None
+        self.loaded: Position | None = None
+        self.told_epoch: int | None = None
+        self.is_untouched = self.is_under_lightning = False
         self.finished: Position | None = None
-        self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        self.pipelines: set[Pipeline] = set()
         self.skipped = SkippedSamples()
         self.recorder = Recorder()
         self._backend: Backend | None = None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from typing import Any
 
 PATIENCE_SECONDS = 2.0
@@ -18,19 +21,38 @@ BRIEF_SECONDS = 0.3
 _COMPILERS = ("numba.core.", "triton.compiler.", "triton.runtime.build")
 
 
-def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
-    # A daemon, so that code which never returns cannot keep the interpreter from exiting.
-    thread = threading.Thread(target=target, args=arguments, name=f"gpuaug-{name}", daemon=True)
-    thread.start()
-    return thread
+class Threads(list[threading.Thread]):
+    """The threads that one object has started, and must tell to stop before it joins them."""
 
+    def start(self, name: str, target: Callable[..., object], *arguments: Any) -> None:
+        # A daemon, so that code which never returns cannot keep the interpreter from exiting.
+        thread = threading.Thread(target=target, args=arguments, name=f"gpuaug-{name}", daemon=True)
+        outcome: SimpleQueue[Exception | None] = SimpleQueue()
 
-def join_all(threads: Iterable[threading.Thread], seconds: float = PATIENCE_SECONDS) -> None:
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        # The garbage collector may close a pass on one of the pass's own threads.
-        if thread is not threading.current_thread():
-            thread.join(max(0.0, deadline - time.monotonic()))
+        def start() -> None:
+            try:
+                thread.start()
+                self.append(thread)
+                outcome.put(None)
+            except Exception as error:
+                outcome.put(error)
+
+        # Ctrl-C inside Thread.start can leave it stuck for good, but reaches only the main thread.
+        try:
+            _thread.start_new_thread(start, ())
+            if error := outcome.get():
+                raise error
+        except KeyboardInterrupt:
+            with contextlib.suppress(Empty):  # So that `join` finds the thread.
+                outcome.get(timeout=BRIEF_SECONDS)
+            raise
+
+    def join(self, seconds: float = PATIENCE_SECONDS) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self:
+            # The garbage collector may close a pass on one of the pass's own threads.
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
 
 
 def stack_of(thread: int | None) -> str:

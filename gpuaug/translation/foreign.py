@@ -65,7 +65,9 @@ class Foreign(Transform):
                 results = self._step.function(*given)
         except Exception as error:
             kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
-            raise BadSample(
+            # Every sample comes as the same types, so a step that cannot take them is at fault.
+            fault = Misuse if isinstance(error, TypeError | AttributeError) else BadSample
+            raise fault(
                 f"{self.name} raised {type(error).__name__}: {error}. It was given {kinds}; an "
                 "image is a tensor only after ToImage or ToTensor, or if it began as one.",
                 source,

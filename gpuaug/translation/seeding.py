@@ -6,7 +6,7 @@ import os
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,17 @@ _TAKE_A_GENERATOR = frozenset({
 _turn = threading.RLock()
 
 
+class _Thread(threading.local):
+    permission: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Waits until the user's code cannot draw. A thread that runs beside that code sets it."""
+
+
+this_thread = _Thread()
+
+
 def _forget_the_parents_threads() -> None:
     global _turn
-    _turn = threading.RLock()
+    _turn, this_thread.permission = threading.RLock(), nullcontext
 
 
 if hasattr(os, "register_at_fork"):
@@ -65,12 +73,15 @@ def seeded(seed: int, torch_only: bool = False) -> Iterator[None]:
 @contextmanager
 def _borrowed_globals(seed: int) -> Iterator[None]:
     """These generators have no state per thread, so threads take turns, and each puts it back."""
-    with _turn:
+    permission = this_thread.permission
+    with permission(), _turn:
+        this_thread.permission = nullcontext  # The step may run another such step.
         python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
         random.seed(b"%d" % seed)
         np.random.seed(random.getrandbits(32))
         try:
             yield
         finally:
+            this_thread.permission = permission
             random.setstate(python_state)
             np.random.set_state(numpy_state)

@@ -1,5 +1,6 @@
 """Lightning and Accelerate in one process."""
 
+import inspect
 import itertools
 import pickle
 import subprocess
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 import gpuaug
 from tests.integrations.programs import Model, make, seen, trainer
+from tests.loader.helpers import AUGMENT, Noise, Stream
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 
@@ -117,3 +119,64 @@ print(*accelerate.Accelerator(cpu=True).prepare(loader))
 def test_accelerate_may_be_imported_after_the_loader_is_made():
     printed = subprocess.check_output([sys.executable, "-c", IMPORTED_LATE], text=True)
     assert printed.split() == ["transformed"]
+
+
+def numbers(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def test_skipping_batches_of_torchs_loader_is_untouched(accelerator):
+    accelerator.prepare(shuffled())
+    rest = skip_first_batches(torch.utils.data.DataLoader(range(6), 2), num_batches=1)
+    assert type(rest) is torch.utils.data.DataLoader
+    assert numbers(rest) == [[2, 3], [4, 5]]
+    assert list(inspect.signature(skip_first_batches).parameters) == ["dataloader", "num_batches"]
+
+
+@pytest.mark.parametrize("prepares", [False, True])
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_skipping_gives_the_rest_of_the_same_pass(accelerator, prepares, is_stream):
+    def fresh():
+        stream = Stream(Noise().__getitem__, 20)
+        return gpuaug.DataLoader(stream, 2, transform=AUGMENT, seed=0) if is_stream else shuffled()
+
+    rest = accelerator.skip_first_batches(accelerator.prepare(fresh()) if prepares else fresh(), 3)
+    assert list(map(seen, rest)) == list(map(seen, fresh()))[3:]
+    if not is_stream:
+        assert (len(rest), len(rest.dataset.fetched)) == (7, 14)
+
+
+def test_a_prepared_loader_follows_its_epoch(accelerator):
+    def prepared():
+        return accelerator.prepare(gpuaug.DataLoader(range(8), 2, shuffle=True, seed=5))
+
+    first, second = [[5, 6], [2, 4], [3, 1], [0, 7]], [[2, 1], [4, 3], [7, 5], [0, 6]]
+    assert numbers(skip_first_batches(prepared(), 1)) == first[1:]
+    loader = prepared()
+    loader.set_epoch(1)
+    assert numbers(skip_first_batches(loader, 1)) == second[1:]
+    assert numbers(pickle.loads(pickle.dumps(loader))) == numbers(loader) == second
+    loader.set_epoch(0)
+    assert [numbers(loader), numbers(loader)] == [first, second]
+
+
+class Subclass(gpuaug.DataLoader):
+    def state_dict(self):
+        return super().state_dict()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "order", [{"shuffle": True}, {"sampler": torch.utils.data.SubsetRandomSampler(range(6))}]
+)
+def test_lightning_resumes_a_subclass(tmp_path, order):
+    def fresh():
+        return Subclass(Noise(6), 2, transform=AUGMENT, seed=0, **order)
+
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=6)
+    trainer(max_epochs=3, limit_val_batches=0, callbacks=[saving]).fit(whole := Model(), fresh())
+    resuming = trainer(max_epochs=3, limit_val_batches=0)
+    resuming.fit(model := Model(), fresh(), ckpt_path=tmp_path / "step=6.ckpt")
+    assert (len(model.steps), model.steps) == (3, whole.steps[6:])

@@ -1,9 +1,13 @@
 import errno
+import os
+import resource
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils import data
+from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
@@ -179,3 +183,122 @@ def test_errors_name_the_index_the_file_and_the_remedy(tmp_path, sample, said):
     with pytest.raises(gpuaug.SampleError, match=rf"dataset\[0\].*{said}") as caught:
         list(make([sample(path)], transform=T.RandomCrop(20)))
     assert path in str(caught.value)
+
+
+def on_odd_samples(step):
+    def sample(index):
+        if index % 2:
+            step(gpuaug.Image(NOISE))
+        return gpuaug.Image(NOISE)
+
+    return Calls(sample, 6)
+
+
+def never_skipped(dataset, said, **options):
+    for on_error in ("raise", "skip", "replace"):
+        loader = make(dataset, on_error=on_error, **options)
+        with pytest.raises(gpuaug.SampleError, match=said) as caught:
+            list(loader)
+        assert "on_error" not in str(caught.value)
+        assert not loader.skipped
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        v1.functional.hflip,
+        v1.functional.to_tensor,
+        v1.Resize(4),
+        v2.functional.horizontal_flip,
+        torch.from_numpy,
+        lambda leaf: torch.stack([leaf]),
+        lambda leaf: torch.tensor(gpuaug.Mask(NOISE[..., 0])),
+        lambda leaf: leaf.convert("RGB"),
+        lambda leaf: pytest.importorskip("cv2").resize(leaf, (4, 4)),
+        lambda leaf: pytest.importorskip("albumentations").Compose([])(image=leaf),
+    ],
+)
+def test_a_leaf_given_to_code_that_wants_pixels_is_never_skipped(step):
+    never_skipped(on_odd_samples(step), r"(?s)dataset\[1\].*holds no pixels yet.*transform=")
+
+
+@pytest.mark.parametrize(
+    "step", [lambda _: v1.functional.to_tensor(None), lambda _: None.shape, lambda _: {}["Mask"]]
+)
+def test_bad_data_that_raises_the_same_types_is_still_skipped(step):
+    assert len(next(iter(make(on_odd_samples(step), 6, on_error="skip")))) == 3
+
+
+def test_an_untranslated_step_that_cannot_take_its_input_is_never_skipped():
+    samples = [gpuaug.Image(NOISE)] * 2
+    never_skipped(samples, "tensor only after", transform=lambda image: image.permute(2, 0, 1))
+
+
+def raising(error):
+    def step(_):
+        raise error
+
+    return step
+
+
+SHORTAGES = {
+    "out of memory": lambda _: bytearray(2**60),
+    "ran out of memory": lambda _: torch.empty(2**60, dtype=torch.uint8),
+    "disk is full": raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+    "ulimit -n": raising(OSError(errno.EMFILE, os.strerror(errno.EMFILE))),
+    "No module named": lambda _: __import__("a_module_that_is_not_installed"),
+}
+
+
+@pytest.mark.parametrize("said", SHORTAGES)
+def test_the_machines_failure_is_never_skipped_wherever_it_comes(said):
+    step, samples = SHORTAGES[said], [gpuaug.Image(NOISE)] * 2
+    never_skipped(on_odd_samples(step), said)
+    never_skipped(samples, said, transform=step)
+    never_skipped(samples, said, transform=T.Lambda(step))
+
+
+def test_a_workers_shortage_is_found_behind_the_error_that_blames_the_file():
+    def read(_):
+        try:
+            bytearray(2**60)
+        except MemoryError as error:
+            raise ValueError("a damaged file") from error
+
+    never_skipped(on_odd_samples(read), "out of memory", num_workers=1)
+
+
+def test_a_worker_with_no_descriptors_left_says_so():
+    def sample(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        return torch.zeros(100_000)
+
+    with pytest.raises(RuntimeError, match=r"Too many open files.*ulimit -n"):
+        list(make(Calls(sample), num_workers=1, on_error="skip"))
+
+
+def test_a_loader_with_no_descriptors_for_its_workers_says_so(leftovers):
+    loader, limits = make(range(4), num_workers=2), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Too many open files") as caught:
+            iter(loader)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert "ulimit -n" in caught.value.__notes__[0]
+    assert not leftovers.settled()
+
+
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+def test_a_rank_whose_stream_loses_a_batch_is_told(damaged, monkeypatch, on_error):
+    def warned(indices):
+        stream = Stream(lambda at: damaged[indices[at]], len(indices))
+        with pytest.warns(gpuaug.GpuaugWarning) as said:
+            list(make(stream, 2, on_error=on_error))
+        return sum("fewer steps than the other ranks" in str(one.message) for one in said)
+
+    assert warned([0, 1, 3, 6]) == 0
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert warned([0, 3, 1, 6]) == 0
+    assert warned([0, 1, 3, 6, 3, 6]) == 1

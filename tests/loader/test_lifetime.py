@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -17,6 +18,10 @@ import torch
 import gpuaug
 from tests.loader.helpers import AUGMENT, NOISE, Calls, Files, Noise, grey_files, run
 
+STARTS_AND_ENDS_THREADS = tuple(
+    f"gpuaug.loader.{name}"
+    for name in ("iteration", "pipeline", "threads", "monitor.watchdog", "workers.feeds")
+)
 FEEDS = pytest.mark.parametrize(
     "feed",
     [{}, {"timeout": 120}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
@@ -210,3 +215,31 @@ def test_the_interpreter_exits_cleanly_in_mid_pass():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Traceback" not in result.stderr
     assert [os.path.exists(f"/proc/{pid}") for pid in result.stdout.split()] == [False, False]
+
+
+@pytest.mark.parametrize("feed", [{}, {"timeout": 120}], ids=["inline", "thread"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_call_leaves_no_thread_after_close(leftovers, feed):
+    kept = []
+
+    def is_interrupted(place):
+        calls = itertools.count()
+
+        def interrupt(frame, event, argument):
+            name = frame.f_globals.get("__name__", "")
+            is_watched = name == "threading" or name.startswith(STARTS_AND_ENDS_THREADS)
+            if is_watched and event in ("call", "c_return") and next(calls) == place:
+                raise KeyboardInterrupt
+
+        with gpuaug.DataLoader(Noise(1), transform=AUGMENT, **feed) as loader:
+            try:
+                sys.setprofile(interrupt)
+                list(loader)
+            except KeyboardInterrupt as error:
+                kept.append(error)
+            finally:
+                sys.setprofile(None)
+        assert not leftovers.settled(), place
+        return next(calls) > place
+
+    assert sum(1 for _ in itertools.takewhile(is_interrupted, itertools.count())) > 100

@@ -200,3 +200,34 @@ def test_a_batch_that_raised_is_tried_again_on_resume():
     mended = gpuaug.DataLoader(range(4))
     mended.load_state_dict(saved(loader))
     assert [int(index) for index in mended] == [2, 3]
+
+
+@pytest.mark.parametrize("told", ["loader", "dataset"])
+def test_a_hugging_face_stream_resumes_in_its_epoch(told):
+    datasets = pytest.importorskip("datasets")
+
+    def fresh():
+        stream = datasets.Dataset.from_dict({"id": range(8)}).to_iterable_dataset(2)
+        return gpuaug.DataLoader(stream.shuffle(seed=1, buffer_size=4), 2)
+
+    loader, resumed = fresh(), fresh()
+    (loader if told == "loader" else loader.dataset).set_epoch(3)
+    assert next(iter(loader))["id"].tolist() == [0, 5]
+    resumed.load_state_dict(saved(loader))
+    assert [batch["id"].tolist() for batch in resumed] == [[6, 4], [3, 7], [2, 1]]
+
+
+@pytest.mark.parametrize("kind", [Calls, Stream])
+@pytest.mark.parametrize("taken", [0, 1])
+@pytest.mark.parametrize("epochs", [[], [3]])
+def test_a_dataset_is_told_its_epoch_on_resuming_only_if_it_was_before(kind, taken, epochs):
+    loader, resumed = (gpuaug.DataLoader(kind(int, 4)) for _ in "ab")
+    heard = []
+    loader.dataset.set_epoch, resumed.dataset.set_epoch = id, heard.append
+    run(loader)
+    for epoch in epochs:
+        loader.set_epoch(epoch)
+    if taken:
+        next(iter(loader))
+    resumed.load_state_dict(saved(loader))
+    assert (len(run(resumed)), heard) == (4 - taken, epochs)

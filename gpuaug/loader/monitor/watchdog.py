@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
 from gpuaug._errors import GpuaugWarning
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.rendering import RenderThread
-from gpuaug.loader.threads import is_compiling, join_all, stack_of, start_thread
+from gpuaug.loader.threads import Threads, is_compiling, stack_of
 from gpuaug.loader.workers.feeds import Feed
 from gpuaug.loader.workers.fetching import NO_ROW
 from gpuaug.loader.workers.pool import FetchLocation
@@ -24,17 +26,22 @@ _MOST_SHOWN = 8
 class Watchdog:
     """Warns from a thread of its own, since the iterating thread may be the one that is stuck."""
 
-    def __init__(self, seconds: float | None, describe: Callable[[], str]) -> None:
+    def __init__(self, describe: Callable[[], str]) -> None:
         self.waiting_since: float | None = None
         # Weak, so that this thread never keeps an abandoned pass alive.
         self._describe = weakref.WeakMethod(describe)
-        self._closed = threading.Event()
-        is_on = seconds is not None and 0 < seconds < threading.TIMEOUT_MAX
-        self._threads = [start_thread("watchdog", self._watch, seconds)] if is_on else []
+        self._stop: SimpleQueue[None] = SimpleQueue()  # Ctrl-C can leave an Event locked.
+        self._threads = Threads()
+
+    def start(self, seconds: float | None) -> None:
+        if seconds is not None and 0 < seconds < threading.TIMEOUT_MAX:
+            self._threads.start("watchdog", self._watch, seconds)
 
     def _watch(self, seconds: float) -> None:
         pause, limit, watched = seconds, seconds, None
-        while not self._closed.wait(pause):
+        while True:
+            with contextlib.suppress(Empty):
+                return self._stop.get(timeout=pause)
             since = self.waiting_since
             if since != watched:
                 watched, limit = since, seconds
@@ -51,8 +58,8 @@ class Watchdog:
             warnings.warn(message, GpuaugWarning, stacklevel=1)
 
     def close(self) -> None:
-        self._closed.set()
-        join_all(self._threads)
+        self._stop.put(None)
+        self._threads.join()
 
 
 def what_is_stuck(
@@ -79,9 +86,9 @@ def _in_dataset(found: FetchLocation) -> str:
 
 
 def _in_rendering(batch: Batch, own: RenderThread) -> str:
-    if is_compiling(own.thread.ident):
+    if is_compiling(own.ident):
         return "gpuaug is compiling its kernels, which it does once after an install."
-    fetched, request, rows, stack = batch.fetched, own.reading, own.rows, stack_of(own.thread.ident)
+    fetched, request, rows, stack = batch.fetched, own.reading, own.rows, stack_of(own.ident)
     indices = fetched.indices if fetched else ()
     if request is not None:
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import warnings
 import zlib
@@ -50,6 +51,12 @@ def generators_of(loader: data.DataLoader) -> dict[str, randomness.Source]:
     return {f"generator {at}": randomness.torch_source(one) for at, one in enumerate(distinct)}
 
 
+def epoch_of(owner: Any) -> int | None:
+    """The epoch of a sampler or dataset that can be told one, and shows it."""
+    epoch = getattr(owner, "epoch", None) if hasattr(owner, "set_epoch") else None
+    return int(epoch) if isinstance(epoch, numbers.Integral) else None
+
+
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
@@ -72,8 +79,8 @@ def _draw_seed(generator: torch.Generator | None) -> int:
 class Order:
     """Opens the sampler as torch's iterators do, drawing the same numbers at the same moments."""
 
-    def __init__(self, loader: data.DataLoader, position: Position) -> None:
-        self._position = position
+    def __init__(self, loader: data.DataLoader, position: Position, skipped: int) -> None:
+        self._position, self._skipped = position, skipped
         self._samplers = samplers = samplers_of(loader)
         self._is_batched = loader._auto_collation
         self.is_iterable = isinstance(loader.dataset, data.IterableDataset)
@@ -97,7 +104,7 @@ class Order:
         self._is_checked = position.is_begun and position.rank == rank
         position.rank, position.ranks, position.workers = rank, ranks, loader.num_workers
         for sampler in self._samplers:
-            if hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int):
+            if epoch_of(sampler) is not None:
                 if position.sampler_epoch is not None:
                     sampler.set_epoch(position.sampler_epoch)
                 position.sampler_epoch = sampler.epoch
@@ -139,7 +146,8 @@ class Order:
             self._start += len(indices)
             if len(self._remembered) < _MOST_REMEMBERED:
                 self._remembered += indices
-            if self.is_iterable or not self._position.has_taken(drawn.number):
+            is_past = drawn.number < self._skipped or self._position.has_taken(drawn.number)
+            if self.is_iterable or not is_past:
                 return drawn
             self._pass_over(drawn)
         return None

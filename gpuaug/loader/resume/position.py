@@ -30,6 +30,7 @@ class Position:
     shuffle_seed: int | None = None
     sampler_epoch: int | None = None
     random: dict[str, dict[str, str]] = field(default_factory=dict)
+    dataset_epoch: int | None = None
 
     def __post_init__(self) -> None:
         self._later_checksums: dict[int, int] = {}
@@ -54,7 +55,10 @@ class Position:
 
 def to_state(position: Position, shape: Mapping[str, int | None]) -> dict[str, Any]:
     """`shape` has the `dataset_length` and `batch_size` that the position makes sense for."""
-    return {"version": VERSION, **shape, **asdict(position)}
+    state = {"version": VERSION, **shape, **asdict(position)}
+    if position.dataset_epoch is None:
+        del state["dataset_epoch"]
+    return state
 
 
 def from_state(state: Mapping[str, Any], shape: Mapping[str, int | None]) -> Position:
@@ -64,6 +68,7 @@ def from_state(state: Mapping[str, Any], shape: Mapping[str, int | None]) -> Pos
             f"This loader reads states of version {VERSION}, but this one has version {version!r}. "
             "Pass what loader.state_dict() returned, and upgrade gpuaug if a newer one saved it."
         )
+    state = {"dataset_epoch": None, **state}
     names = [entry.name for entry in fields(Position)]
     if missing := [name for name in (*shape, *names) if name not in state]:
         raise ValueError(f"The state lacks {missing}. Pass all that loader.state_dict() returned.")

@@ -6,7 +6,7 @@ import threading
 from queue import SimpleQueue
 
 from gpuaug.loader.batch import Batch
-from gpuaug.loader.threads import BRIEF_SECONDS, ThreadPause, join_all, stack_of, start_thread
+from gpuaug.loader.threads import BRIEF_SECONDS, ThreadPause, Threads, stack_of
 from gpuaug.loader.workers.fetching import NO_ROW, Fetched, Fetcher, FetchOptions
 from gpuaug.loader.workers.pool import FetchLocation, Pool, WorkerRequest
 
@@ -23,13 +23,17 @@ class LocalFeed:
         self._busy: tuple[Batch, int] | None = None
         self._inbox: SimpleQueue[Batch | None] = SimpleQueue()
         self._is_closed = False
-        self._threads = [start_thread("fetch", self._serve)] if in_background else []
-        if not in_background:
+        self._in_background, self._threads = in_background, Threads()
+
+    def start(self) -> None:
+        if self._in_background:
+            self._threads.start("fetch", self._serve)
+        else:
             self._fetcher.open()
 
     def submit(self, batch: Batch) -> None:
         """Fetch the batch, now or later, and `deliver` it."""
-        if self._threads:
+        if self._in_background:
             self._inbox.put(batch)
         else:
             self._fetch(batch)
@@ -64,7 +68,7 @@ class LocalFeed:
     def close(self, patience: float) -> None:
         self._is_closed = True
         self._inbox.put(None)
-        join_all(self._threads, patience)
+        self._threads.join(patience)
         self._fetcher.close()
 
 
@@ -78,7 +82,7 @@ class PoolFeed:
         self._stream, self._pipe_seed = next(pool.request_ids), pipe_seed
         self._workers = list(range(pool.setup.workers))
         self._last, self.pause = -1, pool.pause
-        self.depth = depth * len(self._workers)
+        self.depth, self.start = depth * len(self._workers), pool.start
 
     def submit(self, batch: Batch) -> None:
         if batch.worker is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data import graph_settings
@@ -15,9 +16,11 @@ from gpuaug._errors import BadSample, Misuse
 from gpuaug.loader.failures import Failure, failure_of
 from gpuaug.plan.draws import enter_scope, nested_scope
 from gpuaug.plan.rows import in_tables, picked
-from gpuaug.samples.columns import Marks, Table, marked
+from gpuaug.samples import nest
+from gpuaug.samples.columns import Column, Marks, Table, marked
 
 NO_ROW = -1
+_IMMUTABLE = nest.SCALARS | set(np.sctypeDict.values())
 
 
 class FetchOptions(NamedTuple):
@@ -69,7 +72,11 @@ class Fetcher:
     """Serves one pass. It keeps the row that it is busy with in `at[0]`, for the watchdog."""
 
     def __init__(
-        self, options: FetchOptions, at: Any, pipe_seed: int | None = None, worker: int = 0
+        self,
+        options: FetchOptions,
+        at: Any,
+        pipe_seed: int | None = None,
+        worker: int | None = None,
     ) -> None:
         if pipe_seed is not None:
             graph_settings.apply_random_seed(
@@ -100,6 +107,8 @@ class Fetcher:
                 if not fetched.is_end:
                     self._tabulate(values, fetched)
                     self._collate_unless_rendered(request, fetched, values)
+                    for table in fetched.tables if self._worker is None else ():
+                        _copy_plain_entries(table.nest)
         except Exception as error:
             fetched = Fetched(error=error)
         self._at[0] = NO_ROW
@@ -134,7 +143,9 @@ class Fetcher:
 
     def _read_on(self, request: FetchRequest, fetched: Fetched) -> list[Any]:
         first, values = self._streamed, []
-        keys = _keys(b"%bstream %d/" % (request.key, self._worker), first, len(request.indices))
+        keys = _keys(
+            b"%bstream %d/" % (request.key, self._worker or 0), first, len(request.indices)
+        )
         self.open()
         assert self._stream is not None
         for row, key in enumerate(keys):
@@ -199,6 +210,25 @@ class Fetcher:
 def shard_pipe(dataset: Any, ranks: int, rank: int, workers: int = 1, worker: int = 0) -> None:
     if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
         graph_settings.apply_sharding(dataset, workers * ranks, worker * ranks + rank)
+
+
+def _copy_plain_entries(column: Column) -> None:
+    """The dataset may write to them again before they are collated. Workers send copies."""
+    if column.children is not None:
+        for child in column.children.values():
+            _copy_plain_entries(child)
+    elif column.leaf is None and not set(map(type, column.values)) <= _IMMUTABLE:
+        column.values = list(map(_copied, column.values))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.copy("K") if isinstance(value, np.ndarray) else value.clone()
+    if (found := nest.entries(value)) is None:
+        return value
+    entries = [entry if type(entry) in _IMMUTABLE else _copied(entry) for entry in found[1]]
+    copy = nest.rebuild(value, found[0], entries)
+    return copy if type(copy) is type(value) else value
 
 
 class _NoSample(BadSample):

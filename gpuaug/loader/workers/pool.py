@@ -14,7 +14,6 @@ import os
 import pickle
 import random
 import signal
-import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -27,8 +26,9 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from gpuaug.loader.batch import Batch
+from gpuaug.loader.failures import shortage_remedy
 from gpuaug.loader.rendering import rendering_paused
-from gpuaug.loader.threads import PATIENCE_SECONDS, ThreadPause, join_all, start_thread
+from gpuaug.loader.threads import PATIENCE_SECONDS, ThreadPause, Threads
 from gpuaug.loader.workers import transport
 from gpuaug.loader.workers.fetching import (
     NO_ROW,
@@ -99,31 +99,34 @@ class Pool:
     """Serves any number of passes at once. One thread sends requests, and one takes the answers."""
 
     def __init__(self, setup: WorkerSetup, context: Any) -> None:
-        self.setup = setup
+        self.setup, self._context = setup, context or torch.multiprocessing
         self.is_closed = False
         self.in_flight: dict[int, Batch] = {}
         self.request_ids = itertools.count()
         self._workers: list[Worker] = []
-        self._threads: list[threading.Thread] = []
+        self._threads = Threads()
         self.pause = ThreadPause()
         self._outbox: SimpleQueue[tuple[int, Any] | None] = SimpleQueue()
         self._lost: int | Exception | None = None
-        self._status = torch.tensor([[NO_ROW, NO_REQUEST, 0]] * setup.workers, device="cpu")
-        with contextlib.suppress(RuntimeError):  # Unshared, it only leaves messages less exact.
-            self._status.share_memory_()
-        self._states = self._status.numpy()
-        try:
-            with rendering_paused():
-                for number in range(setup.workers):
-                    self._start(context or torch.multiprocessing, number)
-        finally:
-            self._threads += [start_thread("send", self._send), start_thread("take", self._take)]
-            if len(self._workers) < setup.workers:
-                self.close(0.0)
+        self._states = np.zeros((0, 3), np.int64)
 
-    def _start(self, context: Any, number: int) -> None:
+    def start(self) -> None:
+        if self._workers:  # Kept from an earlier pass.
+            return
+        status = torch.tensor([[NO_ROW, NO_REQUEST, 0]] * self.setup.workers, device="cpu")
+        with contextlib.suppress(RuntimeError):  # Unshared, it only leaves messages less exact.
+            status.share_memory_()
+        self._states = status.numpy()
+        with rendering_paused():
+            for number in range(self.setup.workers):
+                self._start(number, status)
+        self._threads.start("send", self._send)
+        self._threads.start("take", self._take)
+
+    def _start(self, number: int, status: torch.Tensor) -> None:
+        context = self._context
         (pipe, their_pipe), (stacks, their_stacks) = context.Pipe(), context.Pipe(duplex=False)
-        arguments = self.setup, number, their_pipe, their_stacks, self._status
+        arguments = self.setup, number, their_pipe, their_stacks, status
         process = context.Process(target=_serve, args=arguments, daemon=True)
         with their_pipe, their_stacks:
             process.start()
@@ -179,8 +182,8 @@ class Pool:
                 raise RuntimeError(self._exit_message(number))
         if isinstance(self._lost, Exception):
             raise RuntimeError(
-                f"A batch could not be taken from its worker ({self._lost}). If too many files "
-                "are open, raise `ulimit -n`, or clone() the tensors that you keep from batches."
+                f"A batch could not be taken from its worker ({self._lost}). "
+                + (shortage_remedy(self._lost) or _USUAL_REMEDY)
             ) from self._lost
 
     def _exit_message(self, number: int) -> str:
@@ -217,9 +220,8 @@ class Pool:
         return FetchLocation(*self._busy_with(number), place, "".join(frames))
 
     def close(self, patience: float = PATIENCE_SECONDS) -> None:
-        if self.is_closed:
-            return
-        self.is_closed = True
+        # With no thread to tell them, workers would only be waited for in vain.
+        patience, self.is_closed = patience if self._threads else 0.0, True
         self._states[:, STOP] = 1
         for number in range(len(self._workers)):
             self.post(number, None)
@@ -230,8 +232,9 @@ class Pool:
             if process.is_alive():
                 process.kill()
                 process.join(PATIENCE_SECONDS)
-        join_all(self._threads)
-        for process, pipe, stacks in self._workers:
+        self._threads.join()
+        workers, self._workers = self._workers, []
+        for process, pipe, stacks in workers:
             pipe.close()
             stacks.close()
             with contextlib.suppress(ValueError):  # Stuck in the kernel, where no signal reaches.
@@ -240,14 +243,14 @@ class Pool:
             batch.wakeups.put(None)
         self.in_flight.clear()
         self._states = self._states.copy()
-        del self._status
 
 
 def _serve(
     setup: WorkerSetup, worker: int, pipe: Connection, stacks: Connection, status: Any
 ) -> None:
-    _take_over_process(stacks)
     state = memoryview(status[worker].numpy())
+    _take_over_process(stacks)
+    Threads().start("orphan", _exit_if_abandoned, os.getppid(), state)
     problem = _initialise(setup, worker)
     fetchers: dict[int, Fetcher] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # The main process has gone.
@@ -273,12 +276,13 @@ def _take_over_process(stacks: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if STACK_SIGNAL is not None:  # faulthandler answers even while the GIL is held.
         faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=False)
-    start_thread("orphan", _exit_with_parent, os.getppid())
 
 
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
+def _exit_if_abandoned(parent: int, state: memoryview) -> None:
+    while os.getppid() == parent and not state[STOP]:
         time.sleep(1.0)
+    # The pool ends its workers sooner, unless Ctrl-C came before it had noted this one.
+    time.sleep(PATIENCE_SECONDS if state[STOP] else 0)
     os._exit(1)
 
 

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from gpuaug._errors import SampleError
+from gpuaug.loader.failures import DESCRIPTORS_REMEDY, shortage_remedy
 from gpuaug.loader.workers.fetching import Fetched
 
 E = TypeVar("E", bound=BaseException)
@@ -57,7 +59,9 @@ def _portable(error: E, worker: int) -> E | RuntimeError:
     """A copy that is sure to unpickle, with the worker's traceback as a note."""
     text = "".join(traceback.format_exception(error))
     copy: E | RuntimeError
-    if "shared memory" in str(error) or "</torch_" in str(error):
+    if shortage_remedy(error) == DESCRIPTORS_REMEDY and not isinstance(error, SampleError):
+        copy = RuntimeError(f"Worker {worker} failed ({error}). {DESCRIPTORS_REMEDY}")
+    elif "shared memory" in str(error) or "</torch_" in str(error):
         copy = RuntimeError(f"Worker {worker} ran out of shared memory. {SHARED_MEMORY_REMEDY}")
     else:
         try:

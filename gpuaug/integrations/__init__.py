@@ -1,0 +1,1 @@
+"""What trainers need of the loader, so that their users change nothing."""
