@@ -9,18 +9,17 @@ import argparse
 import json
 import sys
 import warnings
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from gpuaug._errors import BadSample, GpuaugWarning
 from gpuaug._machine import usable_cores
 from gpuaug.datasets import layouts
-from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.findings import Finding, collecting, reading
-from gpuaug.datasets.inspection import Inspected, MaskIds, inspect
-from gpuaug.datasets.lists.labels import KINDS
+from gpuaug.datasets.inspection import MaskIds, inspect
+from gpuaug.datasets.lists.dataset import KINDS
 from gpuaug.datasets.reading import files
 from gpuaug.storage.failures import redact
 
@@ -76,10 +75,14 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
                 datasets.append(build())
     ids = MaskIds()
     # More threads than cores, since some wait for storage.
-    for inspected in _inspect_all(datasets, arguments.threads or min(4 * usable_cores(), 32)):
-        findings += inspected.findings
-        if inspected.mask is not None:
-            ids.add(inspected.mask, inspected.ids)
+    threads = arguments.threads or min(4 * usable_cores(), 32)
+    for dataset in datasets:
+        indices = range(len(dataset.images))
+        for done in files.in_threads(partial(inspect, dataset), indices, "Verifying", threads, 0):
+            found, mask, held = done.result()
+            findings += found
+            if mask is not None:
+                ids.add(mask, held)
     findings += ids.unexpected(arguments.classes, arguments.ignore or [255])
     return {
         "path": redact(path),
@@ -89,20 +92,6 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
         "problems": [finding._asdict() for finding in dict.fromkeys(findings)],
         "ok": not findings,
     }
-
-
-def _inspect_all(datasets: list[FileDataset], threads: int) -> Iterator[Inspected]:
-    from tqdm import tqdm
-
-    jobs = ((dataset, index) for dataset in datasets for index in range(len(dataset.images)))
-    total = sum(len(dataset.images) for dataset in datasets)
-    pending: deque[Future[Inspected]] = deque()
-    with ThreadPoolExecutor(threads, "gpuaug-verify") as pool:
-        for job in tqdm(jobs, "Verifying", total, leave=False, unit="image"):
-            pending.append(pool.submit(inspect, *job))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

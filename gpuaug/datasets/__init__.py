@@ -1,10 +1,9 @@
 """Datasets for the usual layouts. Their samples name files, which the loader reads and decodes."""
 
-from gpuaug.datasets.cityscapes import Cityscapes
 from gpuaug.datasets.coco.dataset import Coco
 from gpuaug.datasets.image_folder import ImageFolder
 from gpuaug.datasets.lists.dataset import ImageList
-from gpuaug.datasets.segmentation import SegmentationFolder
+from gpuaug.datasets.segmentation import Cityscapes, SegmentationFolder
 from gpuaug.datasets.voc import Voc
 from gpuaug.datasets.yolo.dataset import Yolo
 

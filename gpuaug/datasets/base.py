@@ -60,7 +60,7 @@ class FileDataset(Dataset[Any]):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(getattr(self, "samples", self.images))  # Users may replace `samples`.
 
     def __getitem__(self, index: int) -> Any:
         image, target = self._sample(position_in(self, index))

@@ -11,8 +11,8 @@ import torch
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.findings import report
-from gpuaug.datasets.reading.deferred import pixel_boxes
 from gpuaug.plan.geometry import Size
+from gpuaug.samples.annotations import Boxes
 from gpuaug.storage.failures import redact
 
 BACKGROUND = "__background__"
@@ -48,10 +48,9 @@ class DetectionDataset(FileDataset):
     """Samples are `(image, target)`, with torchvision's keys and xyxy boxes in pixels."""
 
     _objects: Objects
+    _sources: Sequence[str]
+    """The annotation file of each image."""
     _check_size = True
-
-    def _annotation_file(self, index: int) -> str:
-        raise NotImplementedError
 
     def _set_objects(self, objects: Objects) -> np.ndarray:
         """Keep all but the boxes with no area, which detectors refuse, and say which are kept."""
@@ -82,13 +81,13 @@ class DetectionDataset(FileDataset):
         }
         try:
             fields |= self._leaves(index, rows)
-            canvas = objects.size(index) if self._check_size else None
-            corners = objects.corners[rows]
-            boxes = pixel_boxes(corners, tuple(fields), relative=objects.relative, canvas=canvas)
+            boxes = Boxes(objects.corners[rows], relative=objects.relative, fields=tuple(fields))
         except BadSample as error:
             problem = error.problem.partition(". Check Boxes")[0].removesuffix(".")
-            source = redact(self._annotation_file(index))
+            source = redact(self._sources[index])
             raise BadSample(f"in {source}, {problem}. Mend that entry.", redact(path)) from None
+        # They insist on the stated size, and are batched in pixels even if they are relative.
+        boxes._canvas, boxes._relative = objects.size(index) if self._check_size else None, False
         return self._image(path), {"boxes": boxes, **fields, "image_id": self._image_id(index)}
 
     def _number_classes(

@@ -43,8 +43,18 @@ def shown(value: object) -> str:
 
 
 @contextlib.contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Name `source` in the errors that name no file."""
+    try:
+        yield
+    except BadSample as error:
+        error.source = error.source or redact(source)
+        raise
+
+
+@contextlib.contextmanager
 def reading(source: str) -> Iterator[None]:
-    """Name `source` in errors. While collecting, note the error and go on after the block."""
+    """As `naming`. While collecting, note the error and go on after the block."""
     try:
         yield
     except BadSample as error:

@@ -52,9 +52,6 @@ class ImageFolder(FileDataset):
         self.targets = Numbers(labels[folder_of].astype(np.int64))
         self.samples = self.imgs = Pairs(self.images, self.targets)
 
-    def __len__(self) -> int:
-        return len(self.samples)
-
     def _sample(self, index: int) -> tuple[Any, Any]:
         path, label = self.samples[index]
         return (self.loader or self._image)(path), label

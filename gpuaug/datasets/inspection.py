@@ -78,7 +78,7 @@ def _distinct(pixels: np.ndarray) -> tuple[float, ...]:
 
 def _check_objects(dataset: DetectionDataset, index: int, size: Size | None) -> Iterator[Finding]:
     objects, image = dataset._objects, redact(dataset.images[index])
-    source, stated = redact(dataset._annotation_file(index)), objects.size(index)
+    source, stated = redact(dataset._sources[index]), objects.size(index)
     if size and stated and stated != size:
         hint = " Check its EXIF orientation." if stated == size[::-1] else ""
         problem = f"the image has size {size}, but {source} states {stated} (height, width).{hint}"

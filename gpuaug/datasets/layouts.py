@@ -9,7 +9,6 @@ from typing import Any
 
 from gpuaug.datasets import pairing, segmentation
 from gpuaug.datasets.base import FileDataset
-from gpuaug.datasets.cityscapes import Cityscapes
 from gpuaug.datasets.coco import dataset as coco
 from gpuaug.datasets.findings import fault
 from gpuaug.datasets.image_folder import ImageFolder
@@ -123,7 +122,7 @@ def parts(
             yield partial(Yolo, config, split, **options)
     elif layout == "cityscapes":
         for split in _split_folders(path, "leftImg8bit/") or ["train"]:
-            yield partial(Cityscapes, path, split, **options)
+            yield partial(segmentation.Cityscapes, path, split, **options)
     elif layout == "voc":
         for root in [f"{path}/{split}" for split in _split_folders(path)] or [path]:
             yield partial(Voc, root, **options)

@@ -34,11 +34,9 @@ class Packed(Sequence[Any]):
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __repr__(self) -> str:
-        return (
-            repr(self[:6])
-            if len(self) <= 6
-            else f"{repr(self[:5])[:-1]}, ... {len(self):,} in all]"
-        )
+        if len(self) <= 6:
+            return repr(self[:])
+        return f"{repr(self[:5])[:-1]}, ... {len(self):,} in all]"
 
 
 def position_in(items: Any, index: Any) -> int:
@@ -49,9 +47,11 @@ def position_in(items: Any, index: Any) -> int:
 
 
 class Blobs(Packed):
-    def __init__(self) -> None:
+    def __init__(self, blobs: Iterable[Any] = ()) -> None:
         self._data = bytearray()
         self._bounds = array("q", [0])
+        for blob in blobs:
+            self.append(blob)
 
     def append(self, blob: Any) -> None:
         self._data += blob

@@ -1,14 +1,16 @@
-"""Pairs images with their masks or annotation files by name."""
+"""Pairs images with their masks or annotation files by name, and reads the lists of splits."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
-from gpuaug.datasets.findings import fault
+from gpuaug.datasets.findings import fault, reading, report, shown
+from gpuaug.datasets.lists.cells import split as split_cells
+from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.text import lines_of
 
 _MASK_WORDS = "masks?|seg|segmentation|labels?|lab|gt|anno?|annotation|groundtruth|matte"
 _IMAGE_WORDS = "image|img|sat|rgb|input|leftimg8bit"
@@ -17,14 +19,7 @@ _IMAGE_AFFIX = re.compile(rf"[_. -](?:{_IMAGE_WORDS})$|^(?:{_IMAGE_WORDS})[_. -]
 _PLAINLY_A_MASK = re.compile(rf"[_. -](?:{_MASK_WORDS})$|^(?:{_MASK_WORDS})[_. -]")
 
 Key = Callable[[str], str]
-
-
-class Pairing(NamedTuple):
-    """The partner of each image that has one, and the files left over on each side."""
-
-    partners: dict[str, str]
-    lone_images: list[str]
-    lone_partners: list[str]
+_TITLES = ("id", "ids", "name", "image", "images", "image_id", "file", "filename")
 
 
 def loose_name(name: str) -> str:
@@ -62,8 +57,11 @@ MASK_NAME: Sequence[tuple[Key, Key]] = (
 
 def pair(
     images: Iterable[str], partners: Iterable[str], rules: Sequence[tuple[Key, Key]], folder: str
-) -> Pairing:
-    """Each rule gives the keys of an image and of a partner, and pairs what earlier ones left."""
+) -> tuple[dict[str, str], list[str]]:
+    """The partner of each image that has one, and the partners that are left over.
+
+    Each rule gives the keys of an image and of a partner, and pairs what earlier ones left.
+    """
     found: dict[str, str] = {}
     images, partners = list(images), list(partners)
     for image_key, partner_key in rules:
@@ -75,16 +73,77 @@ def pair(
             if matches := waiting.get(image_key(image)):
                 rival = claimed.setdefault(matches[0], image)
                 if len(matches) > 1 or rival != image:
-                    raise _ambiguous(sorted({rival, image}), matches, folder)
+                    raise fault(
+                        f"the image(s) {sorted({rival, image})} and the file(s) {matches[:4]} all "
+                        "go by one name, so they cannot be paired. Rename or remove the extra "
+                        "one; for masks, mask_suffix= can also choose.",
+                        folder,
+                    )
                 found[image] = matches[0]
         images = [image for image in images if image not in found]
         partners = [partner for partner in partners if partner not in claimed]
-    return Pairing(found, images, partners)
+    return found, partners
 
 
-def _ambiguous(images: list[str], partners: list[str], folder: str) -> Exception:
-    return fault(
-        f"the image(s) {images} and the file(s) {partners[:4]} all go by one name, so they cannot "
-        "be paired. Rename or remove the extra one; for masks, mask_suffix= can also choose.",
-        folder,
+def paths_of_pairs(
+    images: list[str],
+    pairs: tuple[dict[str, str], list[str]],
+    folders: tuple[str, str],
+    noun: str,
+    skip_unpaired: bool,
+) -> tuple[Paths, Paths]:
+    """Those of `images` that have a partner, and their partners. The rest are reported."""
+    (partners, spare), (image_folder, partner_folder) = pairs, folders
+    lone = [f"{image_folder}/{name}" for name in images if not (skip_unpaired or name in partners)]
+    problem = f"this image has no {noun}. Add one, or pass skip_unpaired=True to leave it out."
+    report("unpaired", lone, problem, fatal=True)
+    lone = [f"{partner_folder}/{name}" for name in spare]
+    report("unpaired", lone, f"this {noun} has no image, so it is left out.")
+    return (
+        Paths(f"{image_folder}/{name}" for name in images if name in partners),
+        Paths(f"{partner_folder}/{partners[name]}" for name in images if name in partners),
     )
+
+
+def split_file(root: str, split: str, task: str) -> str | None:
+    if files.has_extension(split, ".txt"):
+        return files.first_existing(root, [split]) or split
+    folders = (f"ImageSets/{task}/", "ImageSets/", "")
+    names = [f"{folder}{name}.txt" for name in files.split_names(split) for folder in folders]
+    return files.first_existing(root, names)
+
+
+def listed(source: str, images: Iterable[str]) -> list[str]:
+    """Those of `images` that a split file names, in its order."""
+    by_name = {files.without_extension(image): image for image in images}
+    chosen, unknown = [], []
+    with reading(source):
+        for number, line in lines_of(source):
+            text = line.strip().strip(",;").strip()
+            if not text or (text[0] == "#" and text not in by_name):
+                continue
+            name, flag = _entry(text, by_name)
+            if name in by_name:
+                chosen += [by_name[name]] * (flag != "-1")
+            elif chosen or name.lower() not in _TITLES:
+                unknown.append((number, text))
+    for number, text in unknown:
+        problem = f"no image is named {shown(text)}. Add it, or start the line with # to skip it."
+        report("unpaired", [source], f"line {number}: {problem}", fatal=True)
+    if not chosen:
+        raise fault("this split lists no image. Choose another.", source)
+    return chosen
+
+
+def _entry(text: str, known: dict[str, str]) -> tuple[str, str]:
+    """The name on a line, and the flag that follows it in the lists for single classes."""
+    if text in known:
+        return text, ""
+    cells = split_cells(text.replace("\\", "/"), " ", quotes=True)
+    flag = cells.pop() if len(cells) > 1 and cells[-1] in ("-1", "0", "1") else ""
+    for name in (" ".join(cells), cells[0]):
+        name = files.without_extension(name) if files.is_image_name(name) else name
+        for form in (name, name.rpartition("/")[2]):
+            if form in known:
+                return form, flag
+    return text, flag

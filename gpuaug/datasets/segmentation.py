@@ -1,4 +1,4 @@
-"""Images and masks in two folders."""
+"""Images and masks in two folders, and Cityscapes' layout of them."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple, Unpack
 
 import torch
 
-from gpuaug.datasets import pairing, splits
+from gpuaug.datasets import pairing
 from gpuaug.datasets.base import FileDataset, Options
-from gpuaug.datasets.findings import advise, fault, report
+from gpuaug.datasets.findings import advise, fault
 from gpuaug.datasets.packed import Pairs, Paths
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.deferred import mask_like
 from gpuaug.samples.leaves import Mask
 
 IMAGE_FOLDERS = ("images", "JPEGImages", "imgs", "image", "img", "img_dir")
@@ -20,7 +19,16 @@ MASK_FOLDERS = (
     "masks", "SegmentationClass", "mask", "labels", "label", "annotations", "ann_dir", "gt",
     "segmentations",
 )  # fmt: skip
-_VOC_VOID = 255
+IGNORED = 255
+_SCORED = {
+    7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole",
+    19: "traffic light", 20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky",
+    24: "person", 25: "rider", 26: "car", 27: "truck", 28: "bus", 31: "train", 32: "motorcycle",
+    33: "bicycle",
+}  # fmt: skip
+_TRAIN_IDS = dict.fromkeys([*range(34), IGNORED], IGNORED) | {
+    label_id: train_id for train_id, label_id in enumerate(_SCORED)
+}
 
 
 class SegmentationFolder(FileDataset):
@@ -50,11 +58,9 @@ class SegmentationFolder(FileDataset):
         super().__init__(files.dataset_root(images), **options)
         folders = _folders(self.root, None if masks is None else files.dataset_root(masks), split)
         # Pascal VOC keeps the images of all its tasks in one folder.
-        is_voc = (
-            folders.masks.endswith("/SegmentationClass") or folders.masks == "SegmentationClass"
-        )
+        is_voc = folders.masks.rpartition("/")[2] == "SegmentationClass"
         if fill is None:
-            fill = _VOC_VOID if is_voc and dtype != torch.bool and not (remap or threshold) else 0
+            fill = IGNORED if is_voc and dtype != torch.bool and not (remap or threshold) else 0
         self._template = Mask(
             "", fill=fill, remap=remap, threshold=threshold, dtype=dtype, channel_dim=channel_dim
         )
@@ -62,12 +68,11 @@ class SegmentationFolder(FileDataset):
         self.images, self.masks = _paired(folders, mask_suffix, skip_unpaired)
         self.samples = Pairs(self.images, self.masks)
 
-    def __len__(self) -> int:
-        return len(self.samples)
-
     def _sample(self, index: int) -> tuple[Any, Any]:
-        image, mask = self.samples[index]
-        return self._image(image), mask_like(self._template, mask)
+        image, path = self.samples[index]
+        mask = self._template._copy()  # A new one would check `remap` again, which is costly.
+        mask._source = path
+        return self._image(image), mask
 
 
 class _Folders(NamedTuple):
@@ -84,7 +89,9 @@ def _folders(root: str, masks: str | None, split: str | None) -> _Folders:
         images, labels = (files.first_existing(folder, [name]) for folder in whole[:2])
         if images and labels:
             return _Folders(images, labels) if images != labels else _inside(images)
-    source = splits.split_file(root if masks is None else files.parent(root), split, "Segmentation")
+    source = pairing.split_file(
+        root if masks is None else files.parent(root), split, "Segmentation"
+    )
     if source is None:
         raise fault(f"there is no folder or list for the split {split!r}. Check its name.", root)
     return whole._replace(split_file=source)
@@ -121,7 +128,7 @@ def _has_suffix(name: str, suffix: str) -> bool:
 def _paired(folders: _Folders, suffix: str | None, skip_unpaired: bool) -> tuple[Paths, Paths]:
     images, masks = _names(folders, suffix)
     rules = pairing.MASK_NAME if not suffix else _suffix_rules(suffix)
-    partners, lone_images, lone_masks = pairing.pair(images, masks, rules, folders.masks)
+    partners, _ = pairs = pairing.pair(images, masks, rules, folders.masks)
     if not partners:
         raise fault(
             f"none of the {len(images)} image(s), such as {images[:2]}, has the name of one of the "
@@ -129,24 +136,11 @@ def _paired(folders: _Folders, suffix: str | None, skip_unpaired: bool) -> tuple
             folders.images,
         )
     if folders.split_file:
-        images = splits.listed(folders.split_file, images)
-        lone_images = [name for name in images if name not in partners]
-    report(
-        "unpaired",
-        [] if skip_unpaired else [f"{folders.images}/{name}" for name in lone_images],
-        "this image has no mask. Add one, or pass skip_unpaired=True to leave it out.",
-        fatal=True,
-    )
-    lone_paths = [f"{folders.masks}/{name}" for name in lone_masks]
-    report("unpaired", lone_paths, "this mask has no image, so it is left out.")
-    images = [name for name in images if name in partners]
+        images = pairing.listed(folders.split_file, images)
     tops = sorted({name.partition("/")[0] for name in images}.intersection(files.SPLITS))
     if len(tops) > 1:
         advise(f"this dataset mixes the splits {tops}. Pass split= to take one.", folders.images)
-    return (
-        Paths(f"{folders.images}/{name}" for name in images),
-        Paths(f"{folders.masks}/{partners[name]}" for name in images),
-    )
+    return pairing.paths_of_pairs(images, pairs, folders[:2], "mask", skip_unpaired)
 
 
 def _suffix_rules(suffix: str) -> list[tuple[pairing.Key, pairing.Key]]:
@@ -157,3 +151,45 @@ def _suffix_rules(suffix: str) -> list[tuple[pairing.Key, pairing.Key]]:
         (files.without_extension, stem),
         (pairing.without_image_word, lambda name: pairing.loose_name(f"{stem(name)}.png")),
     ]
+
+
+class Cityscapes(SegmentationFolder):
+    """`root/leftImg8bit` and `root/gtFine`, as `(image, mask)` with train ids 0 to 18.
+
+    Every other class becomes 255, which is also the fill. The coarse labels serve where a split
+    has no fine ones. The folders may still be in the archives that they were downloaded in.
+    """
+
+    def __init__(
+        self, root: files.PathLike, split: str = "train", **options: Unpack[Options]
+    ) -> None:
+        root = files.dataset_root(root)
+        images = _cityscapes_folder(root, split, "leftImg8bit")
+        masks = _cityscapes_folder(root, split, "gtFine") or _cityscapes_folder(
+            root, split, "gtCoarse"
+        )
+        if not (images and masks):
+            raise fault(
+                f"found no leftImg8bit/{split} and gtFine/{split} here. Give the folder that holds "
+                "both, and a split such as 'train' or 'val'.",
+                root,
+            )
+        quality = files.parent(masks).rpartition("/")[2]
+        has_label_ids = any(name.endswith("_labelIds.png") for name in files.image_files(masks))
+        super().__init__(
+            images,
+            masks,
+            mask_suffix=f"_{quality}_{'labelIds' if has_label_ids else 'labelTrainIds'}",
+            fill=IGNORED,
+            remap=_TRAIN_IDS if has_label_ids else None,
+            **options,
+        )
+        self.root, self.split = root, split
+        self._name_classes(_SCORED.values())
+
+
+def _cityscapes_folder(root: str, split: str, part: str) -> str | None:
+    downloads = (f"{part}_trainvaltest", f"{part}_trainextra", part)
+    wrappers = ("", *(f"{name}{ending}/" for name in downloads for ending in ("", ".zip")))
+    names = [f"{wrapper}{part}/{name}" for name in files.split_names(split) for wrapper in wrappers]
+    return files.first_existing(root, names)

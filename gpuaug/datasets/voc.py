@@ -4,31 +4,25 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import Any, Unpack
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.datasets import pairing, splits
+from gpuaug.datasets import pairing
 from gpuaug.datasets.base import Options, class_name, class_numbers
 from gpuaug.datasets.detection import BACKGROUND, DetectionDataset, Objects, starts_of
-from gpuaug.datasets.findings import fault, reading, report, shown
+from gpuaug.datasets.findings import fault, reading, shown
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.documents import number, parse_xml, whole_number
+from gpuaug.datasets.reading.text import number, parse_xml, whole_number
 from gpuaug.datasets.segmentation import IMAGE_FOLDERS, SegmentationFolder
-
-if TYPE_CHECKING:
-    from xml.etree.ElementTree import Element
 
 _XML_FOLDERS = ("Annotations", "annotations", "xmls", "xml", "labels")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-
-
-class _Object(NamedTuple):
-    name: str
-    corners: list[float]
-    is_difficult: bool
+_Object = tuple[str, list[float], bool]
+"""A name, the corners, and whether it is difficult."""
 
 
 class Voc(DetectionDataset):
@@ -69,6 +63,7 @@ class Voc(DetectionDataset):
         self.images, self.annotations, others = _paired(
             self.root, split or image_set, skip_unpaired
         )
+        self._sources = self.annotations
         objects, names = _read(self.annotations, one_based)
         if classes is None:
             # The other splits count too, so that every split numbers the classes alike.
@@ -83,9 +78,6 @@ class Voc(DetectionDataset):
             dict(enumerate(classes)), ids, 0 if has_background else first_label
         )
         self._set_objects(objects)
-
-    def _annotation_file(self, index: int) -> str:
-        return self.annotations[index]
 
 
 def _year_folder(root: str, year: str | int | None) -> str:
@@ -105,7 +97,7 @@ def _paired(root: str, split: str | None, skip_unpaired: bool) -> tuple[Paths, P
     xml_folder = files.first_existing(root, _XML_FOLDERS) or root
     images = list(files.image_files(image_folder))
     xmls = [name for name in files.visible_files(xml_folder) if files.has_extension(name, ".xml")]
-    partners, _, lone_xmls = pairing.pair(images, xmls, pairing.SAME_NAME, xml_folder)
+    partners, _ = pairs = pairing.pair(images, xmls, pairing.SAME_NAME, xml_folder)
     if not partners:
         raise fault(
             f"found {len(images)} image(s) and {len(xmls)} XML file(s), but no two of one name. "
@@ -113,26 +105,14 @@ def _paired(root: str, split: str | None, skip_unpaired: bool) -> tuple[Paths, P
             root,
         )
     images = images if split is None else _in_split(root, split, images)
-    report(
-        "unpaired",
-        [f"{image_folder}/{name}" for name in images if not (skip_unpaired or name in partners)],
-        "this image has no XML file. Add one, or pass skip_unpaired=True to leave it out.",
-        fatal=True,
-    )
-    lone_paths = [f"{xml_folder}/{name}" for name in lone_xmls]
-    report("unpaired", lone_paths, "this XML file has no image, so it is left out.")
-    images = [name for name in images if name in partners]
-    others = sorted(partners.keys() - images)
-    return (
-        Paths(f"{image_folder}/{name}" for name in images),
-        Paths(f"{xml_folder}/{partners[name]}" for name in images),
-        [f"{xml_folder}/{partners[name]}" for name in others],
-    )
+    others = [f"{xml_folder}/{partners[name]}" for name in sorted(partners.keys() - images)]
+    folders = image_folder, xml_folder
+    return *pairing.paths_of_pairs(images, pairs, folders, "XML file", skip_unpaired), others
 
 
 def _in_split(root: str, split: str, images: list[str]) -> list[str]:
-    if source := splits.split_file(root, split, "Main"):
-        return splits.listed(source, images)
+    if source := pairing.split_file(root, split, "Main"):
+        return pairing.listed(source, images)
     for folder in files.split_names(split):
         if chosen := [name for name in images if name.startswith(f"{folder}/")]:
             return chosen
@@ -196,7 +176,7 @@ def _object(element: Element, what: str) -> _Object:
     corners = [number(_text(element, f"bndbox/{tag}"), f"<{tag}> of {what}") for tag in _CORNERS]
     if max(map(abs, corners)) > 2**31:
         raise BadSample(f"the box of {what}, {corners}, is far off any image. Mend it.")
-    return _Object(name, corners, (_text(element, "difficult") or "").lower() in ("1", "true"))
+    return name, corners, (_text(element, "difficult") or "").lower() in ("1", "true")
 
 
 def _text(element: Element, path: str) -> str | None:

@@ -14,8 +14,7 @@ from gpuaug.datasets.base import class_name
 from gpuaug.datasets.coco import masks as coco_masks
 from gpuaug.datasets.findings import reading, report, shown
 from gpuaug.datasets.packed import Blobs, Texts
-from gpuaug.datasets.reading.documents import number, parse_json, whole_number
-from gpuaug.datasets.reading.text import decoded
+from gpuaug.datasets.reading.text import decoded, number, parse_json, whole_number
 from gpuaug.storage import read_bytes
 
 _LONGEST_SIDE = 2**31

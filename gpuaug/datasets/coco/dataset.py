@@ -12,12 +12,12 @@ import numpy as np
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import Options
 from gpuaug.datasets.coco.annotations import CocoFile
+from gpuaug.datasets.coco.masks import drawn_masks
 from gpuaug.datasets.detection import DetectionDataset, Objects, starts_of
-from gpuaug.datasets.findings import advise, fault
+from gpuaug.datasets.findings import advise, fault, naming
 from gpuaug.datasets.lists.paths import Locator
 from gpuaug.datasets.packed import Numbers, Packed, Paths, Texts
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.deferred import drawn_masks
 from gpuaug.samples.annotations import Keypoints
 from gpuaug.storage.failures import redact
 from gpuaug.storage.sources.reading import is_archive
@@ -50,8 +50,8 @@ class Coco(DetectionDataset):
     ) -> None:
         root, source = _arguments(images, annotations, split)
         super().__init__(root, **options)
-        self._source, self._check_size = source, check_size
-        try:
+        self._check_size = check_size
+        with naming(source):
             parsed = CocoFile(source, with_masks=masks is not False)
             locator = Locator(*_image_folders(root, source))
             self.images = Paths(map(locator.locate, parsed.file_names))
@@ -59,10 +59,8 @@ class Coco(DetectionDataset):
             self._shapes = parsed.shapes if _has_masks(parsed, masks, source) else None
             self._point_count = _point_count(parsed, keypoints)
             self._points = parsed.points if self._point_count else None
-        except BadSample as error:
-            error.source = error.source or redact(source)
-            raise
         self.root, self.ids = locator.root, _packed_ids(list(parsed.image_numbers))
+        self._sources = [source] * len(self.images)
         if flip_pairs is None:
             flip_pairs = _mirror_pairs(parsed.point_names) if self._point_count else []
         self.flip_pairs = list(flip_pairs)
@@ -77,9 +75,6 @@ class Coco(DetectionDataset):
         }
         corners = np.asarray(parsed.boxes).reshape(-1, 4)[rows]
         return Objects(starts_of(parsed.counts), corners, columns, parsed.sizes)
-
-    def _annotation_file(self, index: int) -> str:
-        return self._source
 
     def _image_id(self, index: int) -> Any:
         return self.ids[index]
@@ -207,7 +202,4 @@ def _mirror_pairs(skeletons: list[list[str]]) -> list[tuple[int, int]]:
 def _packed_ids(ids: list[Any]) -> Packed:
     if all(type(key) is int and abs(key) < 2**63 for key in ids):
         return Numbers(ids)
-    texts = Texts()
-    for key in ids:
-        texts.append(str(key))
-    return texts
+    return Texts(map(str, ids))

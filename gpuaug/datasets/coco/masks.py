@@ -13,9 +13,15 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.codecs.limits import limits
+from gpuaug.codecs.types import Header, Reading
+from gpuaug.datasets.findings import naming
+from gpuaug.plan.geometry import Size
+from gpuaug.samples.leaves import Masks
+from gpuaug.samples.sources import InMemory
 
 _FARTHEST_POINT = 10**6
 _LONGEST_OUTLINE = 2**21
+_UINT8 = np.dtype(np.uint8)
 
 
 def pack(segmentation: Any) -> bytes:
@@ -92,7 +98,7 @@ def _expanded(text: str | bytes) -> list[int]:
     """A count is signed, in groups of five bits, and from the fourth on is relative to two back."""
     counts: list[int] = []
     value = bits = 0
-    for code in text.encode() if isinstance(text, str) else text:
+    for code in map(ord, text) if isinstance(text, str) else text:
         if not 48 <= code < 112 or bits > 30:
             return []
         value, bits = value | (code - 48 & 31) << bits, bits + 5
@@ -101,3 +107,28 @@ def _expanded(text: str | bytes) -> list[int]:
             counts.append(value + (counts[-2] if len(counts) > 2 else 0))
             value = bits = 0
     return [] if bits else counts
+
+
+def drawn_masks(shapes: list[bytearray], size: Size, name: str) -> Masks:
+    """COCO's masks, drawn when the loader first needs them. Workers send only the outlines."""
+    masks = object.__new__(Masks)
+    masks._source, masks._reading = _Drawing(shapes, size, name), Reading("labels")
+    return masks
+
+
+class _Drawing(InMemory):
+    __slots__ = ("_shapes",)
+
+    def __init__(self, shapes: list[bytearray], size: Size, name: str) -> None:
+        self._shapes, self.name, self.channels, self.dtype = shapes, name, len(shapes), _UINT8
+        self.header = Header("array", *size, len(shapes), _UINT8)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "pixels":
+            raise AttributeError(name)
+        with naming(self.name):
+            self.pixels = draw(self._shapes, self.header.height, self.header.width)
+        return self.pixels
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Drawing, (self._shapes, (self.header.height, self.header.width), self.name)

@@ -6,12 +6,15 @@ import os
 import posixpath
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from gpuaug.storage import exists, list_files, read_bytes
 from gpuaug.storage.sources.reading import is_archive
 
+T = TypeVar("T")
+R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
 # Some of these cannot be decoded. They are listed so that they fail by name and do not go missing.
@@ -24,7 +27,6 @@ SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 _SPLIT_SYNONYMS = (SPLITS[:2], SPLITS[2:5], SPLITS[5:])
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|@eaDir/)")
-_READS_IN_FLIGHT = 32
 
 
 def as_name(path: PathLike) -> str:
@@ -99,14 +101,20 @@ def dataset_root(root: PathLike) -> str:
     return f"{name}/{top}" if is_deep else name
 
 
-def read_ahead(sources: Sequence[str]) -> Iterator[Future[bytes]]:
-    """The contents of many small files in order, with a progress bar if they are slow to come."""
+def in_threads(
+    work: Callable[[T], R], items: Sequence[T], title: str, threads: int = 32, delay: float = 3
+) -> Iterator[Future[R]]:
+    """`work` on each item, a little ahead and in order, with a progress bar after `delay`."""
     from tqdm import tqdm
 
-    pending: deque[Future[bytes]] = deque()
-    with ThreadPoolExecutor(_READS_IN_FLIGHT, "gpuaug-annotations") as pool:
-        for source in tqdm(sources, "Reading annotations", unit="file", delay=3, leave=False):
-            pending.append(pool.submit(read_bytes, source))
-            if len(pending) > 2 * _READS_IN_FLIGHT:
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads, "gpuaug-dataset") as pool:
+        for item in tqdm(items, title, unit="file", delay=delay, leave=False):
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
                 yield pending.popleft()
         yield from pending
+
+
+def read_ahead(sources: Sequence[str]) -> Iterator[Future[bytes]]:
+    return in_threads(read_bytes, sources, "Reading annotations")

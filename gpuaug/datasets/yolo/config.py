@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import class_name
-from gpuaug.datasets.findings import fault, shown
+from gpuaug.datasets.findings import fault, naming, shown
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.documents import parse_yaml, whole_number
-from gpuaug.datasets.reading.text import lines_of
+from gpuaug.datasets.reading.text import lines_of, parse_yaml, whole_number
 from gpuaug.storage import read_bytes
-from gpuaug.storage.failures import redact
 
 _USUAL_CONFIGS = ("data.yaml", "dataset.yaml", "config.yaml", "data.yml", "dataset.yml")
 _NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names", "classes.names")
@@ -36,14 +34,11 @@ def find_config(path: str) -> Config:
         return config._replace(splits=config.splits or _split_folders(path))
     # One split's folder takes its class names from the dataset above it.
     above = [files.parent(path), files.parent(files.parent(path))]
-    for folder in above if "images" in path.split("/")[-2:] or _is_split(path) else ():
+    is_split = "images" in path.split("/")[-2:] or posixpath.basename(path) in files.SPLITS
+    for folder in above if is_split else ():
         if source := files.first_existing(folder, _USUAL_CONFIGS):
             return _read_config(source)._replace(root=path, splits=_split_folders(path))
     return Config(path, _split_folders(path), _listed_names(path))
-
-
-def _is_split(path: str) -> bool:
-    return posixpath.basename(path) in files.SPLITS
 
 
 def _only_yaml(root: str) -> str | None:
@@ -69,14 +64,12 @@ def _listed_names(root: str) -> dict[int, str] | None:
     source = files.first_existing(root, _NAME_FILES)
     if source is None:
         return None
-    try:
+    with naming(source):
         return dict(enumerate(filter(None, (class_name(text) for _, text in lines_of(source)))))
-    except BadSample as error:
-        raise fault(error.problem, source) from None
 
 
 def _read_config(source: str) -> Config:
-    try:
+    with naming(source):
         document = parse_yaml(read_bytes(source))
         if not isinstance(document, dict):
             raise BadSample("this holds no settings. Write train:, val: and names: in it.")
@@ -90,9 +83,6 @@ def _read_config(source: str) -> Config:
         }
         names = _names(settings) or _listed_names(folder)
         return Config(folder, splits, names, "kpt_shape" in settings)
-    except BadSample as error:
-        error.source = error.source or redact(source)
-        raise
 
 
 def _paths(settings: dict[str, Any], key: str) -> list[str]:

@@ -20,8 +20,7 @@ from gpuaug.datasets.lists.cells import unquoted
 from gpuaug.datasets.lists.paths import Locator
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.documents import number, whole_number
-from gpuaug.datasets.reading.text import lines_in, lines_of
+from gpuaug.datasets.reading.text import lines_in, lines_of, number, whole_number
 from gpuaug.datasets.yolo.config import Config, find_config
 from gpuaug.storage import exists
 
@@ -47,28 +46,26 @@ class Yolo(DetectionDataset):
     ) -> None:
         config = find_config(files.dataset_root(root))
         super().__init__(config.root, **options)
-        self.images, self._label_files = Paths(), Paths()
+        self.images = Paths()
+        self._sources: Paths = Paths()
         for place in _places(config, split):
             for image, label_file in _paired(place, config.root):
                 self.images.append(image)
-                self._label_files.append(label_file)
-        if not any(self._label_files):
+                self._sources.append(label_file)
+        if not any(self._sources):
             raise fault(
                 f"found {len(self.images)} image(s), but no label file for any. Those of "
                 "images/train/1.jpg belong in labels/train/1.txt, or beside it.",
                 config.root,
             )
         names = config.names if classes is None else dict(enumerate(class_numbers(classes)))
-        counts, ids, corners = _read(self._label_files, names, config.has_keypoints)
+        counts, ids, corners = _read(self._sources, names, config.has_keypoints)
         names = names or {label: str(label) for label in range(max(ids, default=0) + 1)}
         columns = {
             "labels": self._number_classes(names, ids, first_label),
             "iscrowd": np.zeros(len(ids), np.int64),
         }
         self._set_objects(Objects(starts_of(counts), corners, columns, relative=True))
-
-    def _annotation_file(self, index: int) -> str:
-        return self._label_files[index]
 
 
 def _places(config: Config, split: str | None) -> list[str]:
@@ -95,7 +92,7 @@ def _paired(place: str, root: str) -> Iterator[tuple[str, str]]:
         texts = [
             name for name in files.visible_files(label_folder) if files.has_extension(name, ".txt")
         ]
-        partners, _, lone = pairing.pair(dict.fromkeys(images), texts, pairing.SAME_NAME, folder)
+        partners, lone = pairing.pair(dict.fromkeys(images), texts, pairing.SAME_NAME, folder)
         lone = [f"{label_folder}/{name}" for name in lone if not NOT_LABELS.search(name)]
         report(
             "unpaired", [] if is_list else lone, "this label file has no image, so it is left out."
