@@ -17,7 +17,7 @@ from typing import Any
 from gpuaug._errors import BadSample, GpuaugWarning
 from gpuaug._machine import usable_cores
 from gpuaug.datasets import layouts
-from gpuaug.datasets.findings import Finding, collecting, reading
+from gpuaug.datasets.findings import Finding, collecting, collecting_warnings, reading
 from gpuaug.datasets.inspection import MaskIds, inspect
 from gpuaug.datasets.lists.dataset import KINDS
 from gpuaug.datasets.reading import files
@@ -48,7 +48,7 @@ def _positive(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        with warnings.catch_warnings():
+        with collecting_warnings():
             warnings.filterwarnings("ignore", ".*mask.*JPEG", GpuaugWarning)  # It is in the report.
             report = _verify(arguments)
     except BadSample as error:
@@ -60,16 +60,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
-    path = files.dataset_root(arguments.path)
-    second = arguments.second and files.as_name(arguments.second)
-    layout = arguments.layout or layouts.detect(path, second)
-    options: dict[str, Any] = {"orient": not arguments.no_orient}
-    if layout == "list":
-        options["labels"] = arguments.labels
-    elif layout == "segmentation":
-        options["threshold"] = arguments.threshold
     datasets = []
-    with collecting() as findings:
+    with collecting(arguments.path) as findings:
+        path = files.dataset_root(arguments.path)
+        second = arguments.second and files.as_name(arguments.second)
+        layout = arguments.layout or layouts.detect(path, second)
+        options: dict[str, Any] = {"orient": not arguments.no_orient}
+        if layout == "list":
+            options["labels"] = arguments.labels
+        elif layout == "segmentation":
+            options["threshold"] = arguments.threshold
         for build in layouts.parts(layout, path, second, **options):
             with reading(path):
                 datasets.append(build())

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import posixpath
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
 from torch.utils.data import Dataset
 
+from gpuaug._errors import BadSample
+from gpuaug.datasets.findings import collecting, report, shown
 from gpuaug.datasets.packed import position_in
+from gpuaug.datasets.reading import files
 from gpuaug.samples.leaves import Image, Leaf
 from gpuaug.storage.failures import redact
 from gpuaug.transforms.containers import as_transform
@@ -108,3 +113,20 @@ def class_numbers(
     if isinstance(classes, str) or len(numbers) < len(classes):
         raise ValueError(f"classes must be a list of distinct names, not {classes!r}.")
     return numbers
+
+
+def check_numbering(root: str, own: list[str], names_in: Callable[[str], Iterable[str]]) -> None:
+    """Report a split whose sorted classes get other numbers than in the splits beside it."""
+    above, names = files.parent(root), set(own)
+    if posixpath.basename(root).lower() not in files.SPLITS:
+        return
+    with contextlib.suppress(BadSample), collecting():  # Their faults are not this split's.
+        for folder in files.visible_folders(above):
+            if folder.lower() in files.SPLITS and folder != posixpath.basename(root):
+                names.update(names_in(f"{above}/{folder}"))
+    if sorted(names)[: len(own)] != own:
+        problem = (
+            f"this split lacks {shown(sorted(names.difference(own)))}, so it numbers its classes "
+            "unlike the splits beside it. Give each of them the same classes=[...]."
+        )
+        report("ambiguous", [root], problem)

@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, GpuaugWarning, StorageFailure
 from gpuaug.storage.failures import redact
@@ -22,13 +22,15 @@ _collected: ContextVar[list[Finding] | None] = ContextVar("findings", default=No
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[Finding]]:
+def collecting(source: str = "") -> Iterator[list[Finding]]:
+    """The findings of the block. Those that name no file are put down to `source`."""
     findings: list[Finding] = []
     token = _collected.set(findings)
     try:
         yield findings
     finally:
         _collected.reset(token)
+        findings[:] = [each._replace(file=each.file or redact(source)) for each in findings]
 
 
 def fault(problem: str, source: str, line: int | None = None) -> BadSample:
@@ -37,8 +39,8 @@ def fault(problem: str, source: str, line: int | None = None) -> BadSample:
 
 
 def shown(value: object) -> str:
-    """A value from a file, quoted and short enough for a message."""
-    text = repr(value)
+    """A value from a file, quoted, free of secrets and short enough for a message."""
+    text = repr(redact(value)) if isinstance(value, str) else redact(repr(value))
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
@@ -82,3 +84,19 @@ def advise(problem: str, source: str) -> None:
     """Warn about a call that is probably not what was meant, though the files are sound."""
     if _collected.get() is None:
         warnings.warn(str(fault(problem, source)), GpuaugWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[None]:
+    """Make findings of the warnings of other layers, on every thread that is collecting."""
+
+    def note(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        findings = _collected.get()
+        if findings is None or not issubclass(category, GpuaugWarning):
+            show(message, category, *place, **more)
+        else:
+            findings.append(Finding("warning", "", str(message)))
+
+    with warnings.catch_warnings(action="always", category=GpuaugWarning):
+        show, warnings.showwarning = warnings.showwarning, note
+        yield

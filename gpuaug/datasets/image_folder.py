@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpuaug.datasets.base import FileDataset, Transform, class_numbers
+from gpuaug.datasets.base import FileDataset, Transform, check_numbering, class_numbers
 from gpuaug.datasets.findings import advise, fault, report
 from gpuaug.datasets.packed import Numbers, Pairs, Paths
 from gpuaug.datasets.reading import files
@@ -63,9 +62,9 @@ def _scan(
     """The images, the folders that hold them, and which of those holds each."""
     paths, folder_of, loose = Paths(), array("i"), Paths()
     folders: dict[str, int] = {}
-    for name in files.visible_files(root):
+    for name in files.visible_files(root) if is_valid_file else files.image_files(root):
         path = f"{root}/{name}"
-        if not (is_valid_file or files.is_image_name)(path):
+        if is_valid_file and not is_valid_file(path):
             continue
         folder, _, rest = name.partition("/")
         (paths if rest else loose).append(path)
@@ -84,15 +83,18 @@ def _scan(
 def _classes(root: str, folders: list[str]) -> list[str]:
     if len(folders) > 1 and all(folder.lower() in files.SPLITS for folder in folders):
         advise(f"the classes would be {folders}. Pass one of these folders as the root.", root)
-    if not os.path.isdir(root):
-        return sorted(folders)
     # An empty folder keeps its number, or a split that lacks one class would shift the others.
-    with os.scandir(root) as entries:
-        found = {entry.name for entry in entries if entry.is_dir() and entry.name[0] not in ".@"}
-    empty = sorted(found - {*folders, "__MACOSX"})
+    empty = sorted(set(files.visible_folders(root)).difference(folders))
     report(
         "empty",
         [f"{root}/{name}" for name in empty],
         "this folder holds no image, but counts as a class. Remove it or pass classes=[...].",
     )
-    return sorted([*folders, *empty])
+    classes = sorted([*folders, *empty])
+
+    def classes_in(split: str) -> list[str]:
+        found = files.visible_folders(split)
+        return [] if set(found).isdisjoint(classes) else found  # As test/unlabelled/ is.
+
+    check_numbering(root, classes, classes_in)
+    return classes

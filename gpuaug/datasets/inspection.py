@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, _already_said
 from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.detection import DetectionDataset
-from gpuaug.datasets.findings import Finding
+from gpuaug.datasets.findings import Finding, collecting
 from gpuaug.plan.geometry import Size
 from gpuaug.samples.leaves import Mask
-from gpuaug.storage import open_now
+from gpuaug.storage import read_bytes
 from gpuaug.storage.failures import redact
+from gpuaug.storage.opened import EncodedImage
 
 _SLACK = 1.0
 """Pixels by which a box may overhang, since tools round differently."""
 _OUTLIER_GAP = 32
 _MOST_IDS = 4096
+_OPENING = threading.Lock()
 
 
 class Inspected(NamedTuple):
@@ -31,11 +34,10 @@ class Inspected(NamedTuple):
 
 
 def inspect(dataset: FileDataset, index: int) -> Inspected:
-    path, findings, size = dataset.images[index], [], None
+    path, findings, size = dataset.images[index], list[Finding](), None
     try:
-        opened = open_now(path, Reading("unchanged"))
-        opened.patch()
-        size = _size(opened.header, dataset._orient)
+        header, _ = _decoded(path, Reading("unchanged"), findings)
+        size = _size(header, dataset._orient)
     except BadSample as error:
         findings.append(Finding("unreadable", redact(path), error.problem))
     if isinstance(dataset, DetectionDataset):
@@ -46,27 +48,38 @@ def inspect(dataset: FileDataset, index: int) -> Inspected:
     return Inspected(findings)
 
 
+def _decoded(path: str, reading: Reading, findings: list[Finding]) -> tuple[Header, np.ndarray]:
+    """A file's header and pixels. What it warns of is added to `findings`."""
+    data = read_bytes(path)
+    with collecting(path) as warned:
+        with _OPENING:
+            _already_said.clear()  # What a loader says once is said here of every file.
+            opened = EncodedImage(redact(path), data, reading)
+        pixels = np.asarray(opened.patch().pixels)
+    findings += warned
+    return opened.header, pixels
+
+
 def _size(header: Header, orient: bool) -> Size:
     is_turned = orient and header.orientation >= 5
     return (header.width, header.height) if is_turned else (header.height, header.width)
 
 
 def _inspect_mask(mask: Mask, image_size: Size | None, orient: bool) -> Inspected:
-    path, findings = str(mask._source), []
+    path, findings = str(mask._source), list[Finding]()
     name = redact(path)
     try:
-        opened = open_now(path, mask._reading)
-        if image_size not in (None, size := _size(opened.header, orient)):
-            problem = f"the mask has size {size}, but its image has {image_size} (height, width)."
-            findings.append(Finding("size", name, problem))
-        ids = _distinct(np.asarray(opened.patch().pixels))
+        header, pixels = _decoded(path, mask._reading, findings)
     except BadSample as error:
         kind = "mask ids" if "remap" in error.problem else "unreadable"
-        return Inspected([*findings, Finding(kind, name, error.problem)])
-    if opened.header.format.lower() == "jpeg" and mask._reading.threshold is None:
+        return Inspected([Finding(kind, name, error.problem)])
+    if image_size not in (None, size := _size(header, orient)):
+        problem = f"the mask has size {size}, but its image has {image_size} (height, width)."
+        findings.append(Finding("size", name, problem))
+    if header.format.lower() == "jpeg" and mask._reading.threshold is None:
         problem = "the mask is a JPEG, whose compression invents ids. Use PNG, or a threshold."
         return Inspected([*findings, Finding("mask ids", name, problem)])
-    return Inspected(findings, name, ids)
+    return Inspected(findings, name, _distinct(pixels))
 
 
 def _distinct(pixels: np.ndarray) -> tuple[float, ...]:

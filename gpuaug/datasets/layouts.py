@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -24,6 +25,7 @@ LAYOUTS = ("images", "classes", "list", "segmentation", "cityscapes", "coco", "v
 
 _MASK_FOLDERS = {name.lower() for name in segmentation.MASK_FOLDERS}
 _IMAGE_FOLDERS = {name.lower() for name in segmentation.IMAGE_FOLDERS}
+_IN_CLASS_OF_SPLIT = re.compile(rf"(?i)(?:{'|'.join(files.SPLITS)})/[^/]+/")
 _LIST_EXTENSIONS = (".txt", ".csv", ".tsv", ".lst", ".list")
 
 
@@ -33,7 +35,7 @@ class PlainImages(FileDataset):
     def __init__(self, root: str, orient: bool = True) -> None:
         super().__init__(root, orient=orient)
         below = (f"{root}/{name}" for name in files.image_files(root))
-        self.images = Paths([root] if files.is_image_name(root) else below)
+        self.images = Paths([root] if files.has_picture_ending(root) else below)
         if not self.images:
             raise fault("there are no images here. Give a dataset's folder or its list.", root)
 
@@ -53,11 +55,11 @@ def detect(path: str, second: str | None = None) -> str:
 def _layout_of_file(name: str) -> str | None:
     if files.has_extension(name, ".json"):
         return "coco"
-    if files.has_extension(name, ".yaml", ".yml"):
+    if files.has_extension(name, *yolo_config.ENDINGS):
         return "yolo"
     if files.has_extension(name, *_LIST_EXTENSIONS):
         return "list"
-    return "images" if files.is_image_name(name) else None
+    return "images" if files.has_picture_ending(name) else None
 
 
 def _layout_of_folder(root: str, names: list[str]) -> str:
@@ -75,6 +77,8 @@ def _layout_of_folder(root: str, names: list[str]) -> str:
     folders = {part.lower() for name in images for part in name.split("/")[:-1][:2]}
     if (folders & _IMAGE_FOLDERS and folders & _MASK_FOLDERS) or _has_masks_beside(images):
         return "segmentation"
+    if images and all(_IN_CLASS_OF_SPLIT.match(name) for name in images):
+        return "classes"
     tops = {name.partition("/")[0] if "/" in name else "" for name in images}
     return "classes" if len(tops) > 1 and not tops & {"", *files.SPLITS} else "images"
 
@@ -105,11 +109,14 @@ def parts(
     if layout == "images":
         yield partial(PlainImages, path, **options)
     elif layout == "classes":
-        yield partial(ImageFolder, path, **options)
+        # "train" may be a class among others.
+        roots = _split_roots(path)
+        for root in roots if 0 < len(roots) == len(files.visible_folders(path)) else [path]:
+            yield partial(ImageFolder, root, **options)
     elif layout == "list":
         is_swapped = second is not None and _layout_of_file(second) == "list"
-        source, root = (second, path) if second and is_swapped else (path, second)
-        yield partial(ImageList, source, root, **options)
+        source, images = (second, path) if second and is_swapped else (path, second)
+        yield partial(ImageList, source, images, **options)
     elif layout == "coco":
         is_root = second is None and _layout_of_file(path) is None
         found: list[str | None] = [*coco.annotation_files(path)] if is_root else []
@@ -121,20 +128,21 @@ def parts(
         for split in splits or [None]:
             yield partial(Yolo, config, split, **options)
     elif layout == "cityscapes":
-        for split in _split_folders(path, "leftImg8bit/") or ["train"]:
+        for split in _cityscapes_splits(path) or ["train"]:
             yield partial(segmentation.Cityscapes, path, split, **options)
     elif layout == "voc":
-        for root in [f"{path}/{split}" for split in _split_folders(path)] or [path]:
+        for root in _split_roots(path) or [path]:
             yield partial(Voc, root, **options)
     else:
-        roots = [] if second else [f"{path}/{split}" for split in _split_folders(path)]
-        for root in roots or [path]:
+        for root in [path] if second else _split_roots(path) or [path]:
             yield partial(segmentation.SegmentationFolder, root, second, **options)
 
 
-def _split_folders(root: str, within: str = "") -> list[str]:
-    names = (*files.SPLITS, "train_extra")
-    if not within:
-        return [name for name in names if exists(f"{root}/{name}")]
-    paths = [f"/{name}" for name in files.image_files(root)]
-    return [name for name in names if any(f"/{within}{name}/" in path for path in paths)]
+def _split_roots(root: str) -> list[str]:
+    names = files.visible_folders(root)
+    return [f"{root}/{name}" for name in names if name.lower() in (*files.SPLITS, "train_extra")]
+
+
+def _cityscapes_splits(root: str) -> list[str]:
+    found = (re.search("(?:^|/)leftImg8bit/([^/]+)/", name) for name in files.visible_files(root))
+    return sorted({match[1] for match in found if match} & {*files.SPLITS, "train_extra"})

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuaug.storage.failures import redact
+
 
 class Packed(Sequence[Any]):
     """A read-only list whose items are made on demand."""
@@ -35,8 +37,8 @@ class Packed(Sequence[Any]):
 
     def __repr__(self) -> str:
         if len(self) <= 6:
-            return repr(self[:])
-        return f"{repr(self[:5])[:-1]}, ... {len(self):,} in all]"
+            return redact(repr(self[:]))
+        return f"{redact(repr(self[:5]))[:-1]}, ... {len(self):,} in all]"
 
 
 def position_in(items: Any, index: Any) -> int:

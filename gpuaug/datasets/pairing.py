@@ -6,10 +6,11 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
-from gpuaug.datasets.findings import fault, reading, report, shown
+from gpuaug.datasets.findings import advise, fault, reading, report, shown
 from gpuaug.datasets.lists.cells import split as split_cells
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.datasets.reading.text import lines_of
 
 _MASK_WORDS = "masks?|seg|segmentation|labels?|lab|gt|anno?|annotation|groundtruth|matte"
@@ -53,6 +54,17 @@ MASK_NAME: Sequence[tuple[Key, Key]] = (
     (loose_name, without_mask_word),
     (without_image_word, without_mask_word),
 )
+
+
+def shared_endings(names: Iterable[str]) -> list[str]:
+    """The words that end all of these names, such as "_test", from the fewest."""
+    stems = list(map(loose_name, names))
+    endings = [stem[at.start() :] for stem in stems[:1] for at in re.finditer("[_. -][a-z]", stem)]
+    return [ending for ending in reversed(endings) if all(s.endswith(ending) for s in stems)]
+
+
+def without_ending(ending: str) -> Key:
+    return lambda name: loose_name(name).removesuffix(ending)
 
 
 def pair(
@@ -99,6 +111,9 @@ def paths_of_pairs(
     report("unpaired", lone, problem, fatal=True)
     lone = [f"{partner_folder}/{name}" for name in spare]
     report("unpaired", lone, f"this {noun} has no image, so it is left out.")
+    tops = sorted({name.partition("/")[0] for name in images if "/" in name})
+    if len(tops := [top for top in tops if top.lower() in files.SPLITS]) > 1:
+        advise(f"this dataset mixes the splits {tops}. Pass split= to take one.", image_folder)
     return (
         Paths(f"{image_folder}/{name}" for name in images if name in partners),
         Paths(f"{partner_folder}/{partners[name]}" for name in images if name in partners),
@@ -113,20 +128,23 @@ def split_file(root: str, split: str, task: str) -> str | None:
     return files.first_existing(root, names)
 
 
-def listed(source: str, images: Iterable[str]) -> list[str]:
-    """Those of `images` that a split file names, in its order."""
-    by_name = {files.without_extension(image): image for image in images}
+def listed(source: str, folder: str, images: Iterable[str]) -> list[str]:
+    """Those of the `images` in `folder` that a split file names, in its order."""
+    by_name = {f"{folder}/{files.without_extension(image)}": image for image in images}
+    resolver = Resolver(folder)
     chosen, unknown = [], []
     with reading(source):
         for number, line in lines_of(source):
             text = line.strip().strip(",;").strip()
-            if not text or (text[0] == "#" and text not in by_name):
-                continue
-            name, flag = _entry(text, by_name)
-            if name in by_name:
-                chosen += [by_name[name]] * (flag != "-1")
-            elif chosen or name.lower() not in _TITLES:
-                unknown.append((number, text))
+            if f"{folder}/{text}" in by_name:
+                chosen.append(by_name[f"{folder}/{text}"])
+            elif text and text[0] != "#":
+                names, flag = _entry(text)
+                matches = (resolver.search(name, by_name.get) for name in names)
+                if match := next(filter(None, matches), None):
+                    chosen += [resolver.claim(match, text)] * (flag != "-1")
+                elif chosen or text.lower() not in _TITLES:
+                    unknown.append((number, text))
     for number, text in unknown:
         problem = f"no image is named {shown(text)}. Add it, or start the line with # to skip it."
         report("unpaired", [source], f"line {number}: {problem}", fatal=True)
@@ -135,15 +153,8 @@ def listed(source: str, images: Iterable[str]) -> list[str]:
     return chosen
 
 
-def _entry(text: str, known: dict[str, str]) -> tuple[str, str]:
-    """The name on a line, and the flag that follows it in the lists for single classes."""
-    if text in known:
-        return text, ""
+def _entry(text: str) -> tuple[list[str], str]:
+    """What the name on a line may be, and the flag after it in the lists for single classes."""
     cells = split_cells(text.replace("\\", "/"), " ", quotes=True)
     flag = cells.pop() if len(cells) > 1 and cells[-1] in ("-1", "0", "1") else ""
-    for name in (" ".join(cells), cells[0]):
-        name = files.without_extension(name) if files.is_image_name(name) else name
-        for form in (name, name.rpartition("/")[2]):
-            if form in known:
-                return form, flag
-    return text, flag
+    return [files.without_picture_ending(name) for name in (" ".join(cells), cells[0])], flag

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import posixpath
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Unpack
 
@@ -9,7 +11,7 @@ import torch
 
 from gpuaug.datasets import pairing
 from gpuaug.datasets.base import FileDataset, Options
-from gpuaug.datasets.findings import advise, fault
+from gpuaug.datasets.findings import fault, report
 from gpuaug.datasets.packed import Pairs, Paths
 from gpuaug.datasets.reading import files
 from gpuaug.samples.leaves import Mask
@@ -19,6 +21,10 @@ MASK_FOLDERS = (
     "masks", "SegmentationClass", "mask", "labels", "label", "annotations", "ann_dir", "gt",
     "segmentations",
 )  # fmt: skip
+_NOT_MASKS = re.compile(
+    r"im(?:a?g)|rgb|depth|disp|normal|thermal|infra|^n?ir$|thumb|vi[sz]|preview|overlay|pred|test",
+    re.IGNORECASE,
+)
 IGNORED = 255
 _SCORED = {
     7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole",
@@ -79,6 +85,8 @@ class _Folders(NamedTuple):
     images: str
     masks: str
     split_file: str | None = None
+    chosen_in: str | None = None
+    """The root in which the two were found, if the caller did not name them."""
 
 
 def _folders(root: str, masks: str | None, split: str | None) -> _Folders:
@@ -88,7 +96,9 @@ def _folders(root: str, masks: str | None, split: str | None) -> _Folders:
     for name in files.split_names(split):
         images, labels = (files.first_existing(folder, [name]) for folder in whole[:2])
         if images and labels:
-            return _Folders(images, labels) if images != labels else _inside(images)
+            return (
+                whole._replace(images=images, masks=labels) if images != labels else _inside(images)
+            )
     source = pairing.split_file(
         root if masks is None else files.parent(root), split, "Segmentation"
     )
@@ -102,7 +112,33 @@ def _inside(root: str) -> _Folders:
         files.first_existing(root, [*names, *map(str.capitalize, names)])
         for names in (IMAGE_FOLDERS, MASK_FOLDERS)
     )
-    return _Folders(images, masks) if images and masks else _Folders(root, root)
+    return _Folders(images, masks, chosen_in=root) if images and masks else _Folders(root, root)
+
+
+def _report_rivals(folders: _Folders, images: list[str]) -> None:
+    """Masks were chosen by their folder's name. Say which other folders would pair as well."""
+    if folders.chosen_in is None or "/SegmentationClass" in folders.masks:
+        return
+    taken = [
+        path[len(folders.chosen_in) :].strip("/").lower().split("/")[0] for path in folders[:2]
+    ]
+    wanted, rivals = _bare_names(images), []
+    for name in files.visible_folders(folders.chosen_in):
+        if name.lower() not in taken and not _NOT_MASKS.search(name):
+            found = filter(files.is_image_name, files.visible_files(f"{folders.chosen_in}/{name}"))
+            rivals += [name] * (2 * len(wanted & _bare_names(list(found))) >= len(wanted))
+    problem = (
+        f"these are taken for the masks, but the folders {rivals} pair with the images too. Name "
+        "the one that you mean, as in SegmentationFolder(images, masks)."
+    )
+    report("ambiguous", [folders.masks] if rivals else [], problem)
+
+
+def _bare_names(names: list[str]) -> set[str]:
+    """Without their folders, and the words that mark them as images or masks."""
+    keys = [pairing.without_image_word, pairing.without_mask_word]
+    keys += map(pairing.without_ending, pairing.shared_endings(names)[-1:])
+    return {posixpath.basename(min((key(name) for key in keys), key=len)) for name in names}
 
 
 def _names(folders: _Folders, suffix: str | None) -> tuple[list[str], list[str]]:
@@ -127,7 +163,9 @@ def _has_suffix(name: str, suffix: str) -> bool:
 
 def _paired(folders: _Folders, suffix: str | None, skip_unpaired: bool) -> tuple[Paths, Paths]:
     images, masks = _names(folders, suffix)
-    rules = pairing.MASK_NAME if not suffix else _suffix_rules(suffix)
+    rules = _suffix_rules(suffix) if suffix else [*pairing.MASK_NAME]
+    # The images may have a suffix of their own, as 01_test.tif has beside 01_manual1.gif.
+    rules += [(pairing.without_ending(end), rules[-1][1]) for end in pairing.shared_endings(images)]
     partners, _ = pairs = pairing.pair(images, masks, rules, folders.masks)
     if not partners:
         raise fault(
@@ -135,11 +173,9 @@ def _paired(folders: _Folders, suffix: str | None, skip_unpaired: bool) -> tuple
             f"{len(masks)} mask(s), such as {masks[:2]}. Check both folders, or pass mask_suffix=.",
             folders.images,
         )
+    _report_rivals(folders, images)
     if folders.split_file:
-        images = pairing.listed(folders.split_file, images)
-    tops = sorted({name.partition("/")[0] for name in images}.intersection(files.SPLITS))
-    if len(tops) > 1:
-        advise(f"this dataset mixes the splits {tops}. Pass split= to take one.", folders.images)
+        images = pairing.listed(folders.split_file, folders.images, images)
     return pairing.paths_of_pairs(images, pairs, folders[:2], "mask", skip_unpaired)
 
 
@@ -149,7 +185,10 @@ def _suffix_rules(suffix: str) -> list[tuple[pairing.Key, pairing.Key]]:
 
     return [
         (files.without_extension, stem),
-        (pairing.without_image_word, lambda name: pairing.loose_name(f"{stem(name)}.png")),
+        (
+            pairing.without_image_word,
+            lambda name: pairing.loose_name(f"{stem(name)}.png").rstrip("_-. "),
+        ),
     ]
 
 
@@ -175,7 +214,7 @@ class Cityscapes(SegmentationFolder):
                 root,
             )
         quality = files.parent(masks).rpartition("/")[2]
-        has_label_ids = any(name.endswith("_labelIds.png") for name in files.image_files(masks))
+        has_label_ids = any(name.endswith("_labelIds.png") for name in files.visible_files(masks))
         super().__init__(
             images,
             masks,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 from xml.etree.ElementTree import Element
 
@@ -11,12 +11,12 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import pairing
-from gpuaug.datasets.base import Options, class_name, class_numbers
+from gpuaug.datasets.base import Options, check_numbering, class_name, class_numbers
 from gpuaug.datasets.detection import BACKGROUND, DetectionDataset, Objects, starts_of
 from gpuaug.datasets.findings import fault, reading, shown
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.text import number, parse_xml, whole_number
+from gpuaug.datasets.reading.text import number, parse_xml, side_length
 from gpuaug.datasets.segmentation import IMAGE_FOLDERS, SegmentationFolder
 
 _XML_FOLDERS = ("Annotations", "annotations", "xmls", "xml", "labels")
@@ -68,6 +68,7 @@ class Voc(DetectionDataset):
         if classes is None:
             # The other splits count too, so that every split numbers the classes alike.
             classes = sorted({*names, *_read(others, one_based)[1]})
+            check_numbering(self.root, classes, _names_in)
         numbers = class_numbers(classes)
         for name, source in names.items():
             if name not in numbers:
@@ -78,6 +79,11 @@ class Voc(DetectionDataset):
             dict(enumerate(classes)), ids, 0 if has_background else first_label
         )
         self._set_objects(objects)
+
+
+def _names_in(root: str) -> Iterable[str]:
+    xmls = (name for name in files.visible_files(root) if files.has_extension(name, ".xml"))
+    return _read([f"{root}/{name}" for name in xmls], one_based=False)[1]
 
 
 def _year_folder(root: str, year: str | int | None) -> str:
@@ -104,17 +110,17 @@ def _paired(root: str, split: str | None, skip_unpaired: bool) -> tuple[Paths, P
             "Give the folder that holds JPEGImages and Annotations.",
             root,
         )
-    images = images if split is None else _in_split(root, split, images)
+    images = images if split is None else _in_split(root, split, image_folder, images)
     others = [f"{xml_folder}/{partners[name]}" for name in sorted(partners.keys() - images)]
     folders = image_folder, xml_folder
     return *pairing.paths_of_pairs(images, pairs, folders, "XML file", skip_unpaired), others
 
 
-def _in_split(root: str, split: str, images: list[str]) -> list[str]:
+def _in_split(root: str, split: str, folder: str, images: list[str]) -> list[str]:
     if source := pairing.split_file(root, split, "Main"):
-        return pairing.listed(source, images)
-    for folder in files.split_names(split):
-        if chosen := [name for name in images if name.startswith(f"{folder}/")]:
+        return pairing.listed(source, folder, images)
+    for part in files.split_names(split):
+        if chosen := [name for name in images if name.startswith(f"{part}/")]:
             return chosen
     raise fault(
         f"there is no ImageSets/Main/{split}.txt and no folder {split!r}. Check the name, or "
@@ -159,9 +165,7 @@ def parse_annotation(data: bytes) -> tuple[list[int], list[_Object]]:
     root = parse_xml(data)
     if root.tag != "annotation":
         raise BadSample(f"the top element is {shown(root.tag)}, not 'annotation'. Export as VOC.")
-    size = [
-        whole_number(_text(root, f"size/{side}") or 0, f"<{side}>") for side in ("height", "width")
-    ]
+    size = [side_length(_text(root, f"size/{side}"), f"<{side}>") for side in ("height", "width")]
     elements = enumerate(root.iter("object"), 1)
     return size, [_object(element, f"object {position}") for position, element in elements]
 

@@ -1,10 +1,16 @@
 import json
+import shutil
 
 import pytest
 
+from gpuaug._errors import warn_once
 from gpuaug.cli import main
+from gpuaug.datasets import inspection
+from gpuaug.datasets.reading import files
 from tests.datasets import helpers
 from tests.datasets.helpers import coco_document, picture, voc_xml, write
+
+BOX = (1, 1, 5, 5)
 
 
 @pytest.fixture
@@ -89,3 +95,40 @@ def test_names_cannot_command_the_terminal(tmp_path, capsys):
 )
 def test_real_datasets_are_sound(shared_data, verify, name):
     assert verify(shared_data / name)[1:] == (24 if name == "segmentation" else 12, set())
+
+
+def test_doubts_about_folders(tmp_path, verify):
+    assert verify(helpers.drive(tmp_path / "drive"))[2] == {("ambiguous", "mask")}
+    for name in ("train/a", "train/c", "val/c"):
+        picture(tmp_path / "classes" / name / "1.jpg")
+        write(picture(tmp_path / f"voc/{name}.jpg").with_suffix(".xml"), voc_xml((name[-1], BOX)))
+    write(tmp_path / "classes/train/a/scan.dcm")
+    (tmp_path / "classes/train/d").mkdir()
+    archive = shutil.make_archive(tmp_path / "classes", "zip", tmp_path / "classes")
+    assert verify(archive)[2] == {("unreadable", "scan.dcm"), ("empty", "d"), ("ambiguous", "val")}
+    assert verify(tmp_path / "voc")[2] == {("ambiguous", "val")}
+
+
+def test_doubts_about_annotations(tmp_path, verify):
+    document = coco_document({"bbox": []}, {"keypoints": [1, 1, 2, 3, 3, 2]})
+    found = verify(helpers.coco(tmp_path / "coco", document))[2]
+    assert found == {(kind, "instances_val2017.json") for kind in ("box", "ambiguous")}
+    write(helpers.yolo(tmp_path / "y") / "data.yaml", "train: images/train\ntest: D:/b/images")
+    assert verify(tmp_path / "y") == ("yolo", 2, {("annotation", "images")})
+    for content in ("image,x,y,species\na.jpg,12,30,owl", "a.jpg,16 0 5\nb.jpg,7"):
+        assert verify(write(tmp_path / "l.csv", content))[2] == {("annotation", "l.csv")}
+
+
+@pytest.mark.parametrize("step", ["dataset_root", "EncodedImage"])
+def test_warnings_from_other_layers_are_problems(tmp_path, verify, monkeypatch, step):
+    module = files if step == "dataset_root" else inspection
+    real = getattr(module, step)
+
+    def warning(path, *more):
+        if not str(path).endswith(("b.jpg", "b.png")):
+            warn_once("some pixels are lost")
+        return real(path, *more)
+
+    monkeypatch.setattr(module, step, warning)
+    names = ["set"] if module is files else ["a.jpg", "a.png", "c.jpg", "c.png"]
+    assert verify(helpers.streets(tmp_path / "set"))[2] == {("warning", name) for name in names}

@@ -82,3 +82,12 @@ def streets(root):
         picture(root / f"images/{name}.jpg")
         picture(root / f"masks/{name}.png", value)
     return root
+
+
+def drive(root):
+    """DRIVE's layout: two sets of labels, and the camera's field of view under mask/."""
+    forms = "images/{}_test.tif", "1st_manual/{}_manual1.gif", "2nd_manual/{}_manual2.gif"
+    for form in (*forms, "mask/{}_test_mask.gif"):
+        for number in ("01", "02"):
+            picture(root / form.format(number))
+    return root

@@ -9,7 +9,7 @@ import torchvision
 import gpuaug
 from gpuaug import transforms as T
 from gpuaug.datasets import Cityscapes, ImageFolder, SegmentationFolder, Voc
-from tests.datasets.helpers import first_batch, picture, streets, write
+from tests.datasets.helpers import drive, first_batch, picture, streets, write
 
 
 def mask_values(dataset):
@@ -125,3 +125,50 @@ def test_real_folders(shared_data):
     for dataset in (SegmentationFolder(root, split="val"), Voc(root / "voc")):
         expected = np.asarray(PIL.Image.open(dataset.masks[0]))
         np.testing.assert_array_equal(first_batch(dataset)[1][0], expected)
+
+
+def test_rival_folders_of_masks_are_listed(tmp_path, recwarn):
+    for name in "abc":
+        picture(streets(tmp_path / "streets") / f"depth/{name}.png")
+    picture(tmp_path / "streets/figures/loss.png")
+    SegmentationFolder(tmp_path / "streets")
+    assert not recwarn
+    drive(tmp_path / "test")
+    for root, split in ((tmp_path / "test", None), (tmp_path, "test")):
+        with pytest.warns(gpuaug.GpuaugWarning, match=r"mask: .*'1st_manual', '2nd_manual'"):
+            SegmentationFolder(root, split=split)
+
+
+@pytest.mark.parametrize("suffix", ["_manual2", "manual2", "_manual2.gif"])
+def test_images_and_masks_each_have_a_suffix(tmp_path, suffix):
+    images, masks = drive(tmp_path) / "images", tmp_path / "2nd_manual"
+    expected = [(f"{images}/{n}_test.tif", f"{masks}/{n}_manual2.gif") for n in ("01", "02")]
+    assert SegmentationFolder(images, masks, mask_suffix=suffix).samples == expected
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_an_archive_keeps_an_empty_class(tmp_path, kind):
+    for name in "ac":
+        picture(tmp_path / f"set/{name}/1.jpg")
+    (tmp_path / "set/b").mkdir()
+    with pytest.warns(gpuaug.GpuaugWarning, match="b: .*no image"):
+        dataset = ImageFolder(shutil.make_archive(tmp_path / "set", kind, tmp_path / "set"))
+    assert dataset.targets == [0, 2]
+
+
+def test_class_folders_that_a_split_lacks(tmp_path, recwarn):
+    for name in ("train/cat", "train/dog", "val/dog", "test/all"):
+        picture(tmp_path / name / "1.jpg")
+    assert ImageFolder(tmp_path / "val", classes=ImageFolder(tmp_path / "train").classes)[0][1] == 1
+    assert not recwarn
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"val: .*'cat'.*classes="):
+        ImageFolder(tmp_path / "val")
+
+
+@pytest.mark.parametrize("unread", ["scan.dcm", "scan.EXR", "scan.nii.gz"])
+def test_no_image_goes_missing_by_its_extension(tmp_path, unread):
+    for name in ("1.jpg", "scan.j2k"):
+        picture(tmp_path / "a" / name)
+    write(tmp_path / "a" / unread)
+    with pytest.warns(gpuaug.GpuaugWarning, match=f"{unread}: .*left out"):
+        assert ImageFolder(tmp_path).images == [f"{tmp_path}/a/1.jpg", f"{tmp_path}/a/scan.j2k"]

@@ -172,3 +172,119 @@ def test_rows_are_packed_and_survive_pickling(tmp_path):
     assert kept / count < 50  # One Python string alone would take more than that.
     last = pickle.loads(pickle.dumps(dataset)).samples[-1]
     assert last == (f"{tmp_path}/folder/class_1/image_00019999.jpg", 1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1\nEyeglasses Smiling\na.jpg -1  1\n",
+        "Eyeglasses,Smiling\na.jpg,-1,1\n",
+        "image_id Eyeglasses Smiling\na.jpg -1 1\n",
+        '"file","Eyeglasses","Smiling"\n"7","a.jpg",-1,1\n',
+    ],
+)
+def test_a_header_with_no_title_for_the_first_column(tmp_path, content):
+    path = "file" if "file" in content else 0
+    assert read(tmp_path, content, columns=(path, "Smiling")) == [("a.jpg", 1)]
+    assert read(tmp_path, content, columns=(path, "Eyeglasses")) == [("a.jpg", -1)]
+
+
+def test_titles_that_cannot_be_placed(tmp_path):
+    with pytest.raises(ValueError, match=r"header.*fewer titles"):
+        read(tmp_path, "Colour Shape\na.jpg red big round", columns=(0, "Shape"))
+    with pytest.raises(ValueError, match="columns="):
+        read(tmp_path, "Eyeglasses,Smiling\na.jpg,-1,1")
+    assert read(tmp_path, '"file","label"\n"7","a.jpg",3') == [("a.jpg", 3)]
+
+
+def test_a_coordinate_is_no_label(tmp_path):
+    for content in ("image,x,y,species\na.jpg,12,30,owl", "image,X,Y\na.jpg,12,30"):
+        with pytest.raises(ValueError, match="columns="):
+            read(tmp_path, content)
+    assert read(tmp_path, "image,x,y,label\na.jpg,12,30,4") == [("a.jpg", 4)]
+    assert read(tmp_path, "image,fold,y\na.jpg,12,30") == [("a.jpg", 30)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "image_id,label\n00ab,4\n1.2,0",
+        "id_code,diagnosis\n00ab,4\n1.2,0",
+        "key;grade\n00ab;4\n1.2;0",
+        "Eyes of 2019\n\nid_code,diagnosis\n00ab,4\n1.2,0",
+        "label,id\n4,00ab\n0,1.2",
+        ",id,label\n0,00ab,4\n1,1.2,0",
+        "00ab 4\n1.2 0",
+        "D:\\set\\00ab,4\nD:\\set\\1.2,0",
+        "00ab.jpg,4\n1.2,0",
+    ],
+)
+def test_ids_with_no_extension(tmp_path, content):
+    for name in ("00ab.jpg", "00ab.json", "1.2.TIF"):
+        write(tmp_path / name)
+    assert read(tmp_path, content) == [("00ab.jpg", 4), ("1.2.TIF", 0)]
+
+
+def test_an_id_is_never_guessed_or_lost(tmp_path):
+    write(tmp_path / "img_b.png")
+    assert read(tmp_path, "img_a,cat\nimg_b,dog") == [("img_a", "cat"), ("img_b.png", "dog")]
+    assert read(tmp_path, "id_code,breed\nimg_b,dog") == [("img_b.png", "dog")]
+    write(tmp_path / "img_b.jpg")
+    with pytest.raises(ValueError, match=r"img_b.jpg.*img_b.png.*extension"):
+        read(tmp_path, "img_b,dog")
+
+
+def test_a_namesake_never_stands_in_for_a_missing_file(tmp_path):
+    write(tmp_path / "1.jpg")
+    with pytest.raises(ValueError, match=r"line 2: .*dog/1.jpg.*cat.*both lead to"):
+        read(tmp_path, "cat/1.jpg 0\ndog/1.jpg 1")
+    write(tmp_path / "cat/2.jpg")
+    assert read(tmp_path, "cat/1.jpg 0") == [("cat/1.jpg", 0)]
+
+
+def test_a_url_means_its_copy_only_under_a_given_root(tmp_path):
+    write(tmp_path / "my cat.jpg")
+    urls = ["http://host.invalid/my%20cat.jpg", "http://host.invalid/b.jpg"]
+    assert [path for path, _ in read(tmp_path, "\n".join(urls))] == urls
+    assert [y for y, _ in read(tmp_path, "\n".join(urls), root=tmp_path)] == ["my cat.jpg", urls[1]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "expected"),
+    [
+        (["16 0 5", "7"], None, [["0", "5", "16"], ["7"]]),
+        (["haze water", "clear", ""], None, [["haze", "water"], ["clear"], []]),
+        (["No Finding", "Mass|Edema"], None, [["No Finding"], ["Edema", "Mass"]]),
+        (["\"['a b', 'c']\"", "[]"], None, [["a b", "c"], []]),
+        (["2,0", "1"], ["x", "y", "z"], [["x", "z"], ["y"]]),
+        (["x z", "z"], ["z", "y", "x"], [["z", "x"], ["z"]]),
+    ],
+)
+def test_multi_label_lists(tmp_path, cells, classes, expected):
+    picture(tmp_path / "a.jpg")
+    source = write(tmp_path / "l.csv", "Id,Target\n" + "".join(f"a.jpg,{c}\n" for c in cells))
+    dataset = pickle.loads(pickle.dumps(ImageList(source, labels="multi", classes=classes)))
+    _, rows = first_batch(dataset, len(cells))
+    assert [[dataset.classes[at] for at in row.nonzero()] for row in rows] == expected
+    assert (rows.shape[1], rows.sum()) == (len(dataset.classes), sum(map(len, expected)))
+
+
+def test_multi_label_lists_are_told_of_their_option(tmp_path, recwarn):
+    for labels in (None, "int"):
+        with pytest.raises(ValueError, match=r"multi-label.*labels='multi'"):
+            read(tmp_path, "Id,Target\na.jpg,16 0 5\nb.jpg,7", labels=labels)
+    read(tmp_path, "a.jpg,hot dog\nb.jpg,dog\nc.jpg,polar bear", labels="class")
+    assert not recwarn
+    with pytest.warns(gpuaug.GpuaugWarning, match="haze water.*labels='multi'"):
+        read(tmp_path, "a.jpg,haze water\nb.jpg,haze", labels="class")
+    with pytest.raises(ValueError, match=r"line 1.*not in classes"):
+        read(tmp_path, "a.jpg,0 2", labels="multi", classes=["x", "y"])
+
+
+@pytest.mark.parametrize("rest", [",1,2", ";1", ",x\nb.jpg,1\nc.jpg,2,3"])
+def test_quoted_lines_hold_no_secret(tmp_path, rest):
+    url = f"http://bo:{'pw123' * 30}@host.invalid/a.png?sig=s456"
+    with pytest.raises(ValueError, match="line") as caught:
+        read(tmp_path, f"a.jpg,1\nb.jpg,1\n{url}{rest}")
+    shown = str(caught.value) + repr(ImageList(write(tmp_path / "l", url)).samples)
+    assert ("pw123" in shown, "s456" in shown, "host.invalid" in shown) == (False, False, True)

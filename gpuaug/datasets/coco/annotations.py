@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from array import array
 from collections.abc import Hashable
@@ -14,14 +15,19 @@ from gpuaug.datasets.base import class_name
 from gpuaug.datasets.coco import masks as coco_masks
 from gpuaug.datasets.findings import reading, report, shown
 from gpuaug.datasets.packed import Blobs, Texts
-from gpuaug.datasets.reading.text import decoded, number, parse_json, whole_number
+from gpuaug.datasets.reading.text import decoded, number, parse_json, side_length, whole_number
 from gpuaug.storage import read_bytes
-
-_LONGEST_SIDE = 2**31
 
 
 class _Row(int):
     """What stands for an annotation in the parsed document: its row, or -1 if it is left out."""
+
+
+class _Ids(Texts):
+    """Ids as the file has them, be they numbers or text."""
+
+    def _item(self, index: int) -> Any:
+        return json.loads(super()._item(index))
 
 
 class CocoFile:
@@ -33,6 +39,7 @@ class CocoFile:
         self.categories, self.crowds = array("q"), array("b")
         self.shapes, self.points = Blobs(), Blobs()
         self._owners = array("q")
+        self._shapeless: list[Any] = []
         self._owner_numbers: dict[Hashable, int] = {}
         document = parse_json(decoded(read_bytes(source)), self._take_annotation)
         self._read_images(_section(document, "images"))
@@ -44,14 +51,16 @@ class CocoFile:
             return entry
         with reading(self._source):
             try:
-                self._append(entry)
+                if (box := _box(entry)) is None:
+                    self._shapeless.append(entry.get("id"))
+                    return _Row(-1)
+                self._append(entry, box)
             except BadSample as error:
                 raise BadSample(f"annotation {shown(entry.get('id'))}: {error.problem}") from None
             return _Row(len(self._owners) - 1)
         return _Row(-1)
 
-    def _append(self, entry: dict[str, Any]) -> None:
-        box = _box(entry)
+    def _append(self, entry: dict[str, Any], box: list[float]) -> None:
         area = entry.get("area")
         area = box[2] * box[3] if area in (None, "") else number(area, "area")
         category = whole_number(entry["category_id"], "category_id")
@@ -68,7 +77,7 @@ class CocoFile:
         self.points.append(points.tobytes())
 
     def _read_images(self, entries: list[Any]) -> None:
-        self.file_names, sizes = Texts(), array("q")
+        self.file_names, self.ids, sizes = Texts(), _Ids(), array("q")
         self.image_numbers: dict[Hashable, int] = {}
         for position, entry in enumerate(entries):
             what = f"images[{position}]"
@@ -76,10 +85,8 @@ class CocoFile:
             if self.image_numbers.setdefault(key, position) != position:
                 raise BadSample(f"two images have the id {shown(key)}. Give each its own.")
             self.file_names.append(_file_name(entry, what))
-            for side in ("height", "width"):
-                sizes.append(
-                    min(whole_number(entry.get(side) or 0, f"{what}.{side}"), _LONGEST_SIDE)
-                )
+            self.ids.append(json.dumps(entry["id"] if isinstance(entry["id"], str) else key))
+            sizes.extend(side_length(entry.get(s), f"{what}.{s}") for s in ("height", "width"))
         if not entries:
             raise BadSample("the file lists no images. Export it again.")
         self.sizes = np.array(sizes).reshape(-1, 2)
@@ -106,6 +113,12 @@ class CocoFile:
                     f"annotations[{position}] lacks an image_id or a category_id. Give a file of "
                     "objects, such as instances_*.json, not one of captions or panoptic segments."
                 )
+        if self._shapeless:
+            problem = (
+                f"{len(self._shapeless):,} annotation(s), with the ids {shown(self._shapeless)}, "
+                "have no bbox, segmentation or keypoints, so they are left out."
+            )
+            report("box", [self._source], problem)
         rows = np.array(entries, np.int64)
         rows = rows[rows >= 0]
         known = [self.image_numbers.get(key, -1) for key in self._owner_numbers]
@@ -155,8 +168,8 @@ def _key(value: Any, what: str) -> int | str:
 
 def _file_name(entry: dict[str, Any], what: str) -> str:
     name = entry.get("file_name")
-    if name is None and isinstance(url := entry.get("coco_url"), str):
-        name = url.rpartition("/")[2]  # LVIS names its images in this way.
+    if not name and isinstance(url := entry.get("coco_url"), str):
+        name = "/".join(url.partition("?")[0].split("/")[3:][-2:]) or url  # As LVIS names them.
     if not isinstance(name, str) or not name.strip():
         raise BadSample(f"{what} has no file_name. Add it.")
     return name.strip()
@@ -168,15 +181,17 @@ def _numbers(values: Any, what: str) -> list[float]:
     return [number(value, f"a value of {what}") for value in values]
 
 
-def _box(entry: dict[str, Any]) -> list[float]:
-    """The xywh box, which some tools leave to be found from the polygons."""
-    polygons = entry.get("segmentation")
-    if not entry.get("bbox") and isinstance(polygons, list):
-        values = [value for part in polygons for value in _numbers(part, "a polygon")]
-        if len(values) > 1:
-            x, y = values[::2], values[1::2]
-            return [min(x), min(y), max(x) - min(x), max(y) - min(y)]
-    box = _numbers(entry.get("bbox"), "bbox")
-    if len(box) != 4:
-        raise BadSample(f"bbox is {shown(box)}, but must be [x, y, width, height]. Mend it.")
-    return box
+def _box(entry: dict[str, Any]) -> list[float] | None:
+    """The xywh box, which some tools leave to be found from the mask or the keypoints."""
+    # A box under another name must not pass for an absent one.
+    if entry.get("bbox") or any("box" in key.lower() and entry[key] for key in entry):
+        if len(box := _numbers(entry.get("bbox"), "bbox")) != 4:
+            raise BadSample(f"bbox is {shown(box)}, but must be [x, y, width, height]. Mend it.")
+        return box
+    values = _numbers(entry.get("keypoints") or [], "keypoints")
+    points = [values[at : at + 2] for at in range(0, len(values) - 2, 3) if values[at + 2]]
+    points = coco_masks.outline(entry.get("segmentation")) or points
+    if not points:
+        return None
+    x, y = zip(*points, strict=True)
+    return [min(x), min(y), max(x) - min(x), max(y) - min(y)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,16 +14,18 @@ from gpuaug.datasets.base import Options
 from gpuaug.datasets.coco.annotations import CocoFile
 from gpuaug.datasets.coco.masks import drawn_masks
 from gpuaug.datasets.detection import DetectionDataset, Objects, starts_of
-from gpuaug.datasets.findings import advise, fault, naming
-from gpuaug.datasets.lists.paths import Locator
+from gpuaug.datasets.findings import fault, naming, report, shown
 from gpuaug.datasets.packed import Numbers, Packed, Paths, Texts
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.samples.annotations import Keypoints
 from gpuaug.storage.failures import redact
 from gpuaug.storage.sources.reading import is_archive
 
 _POINT_BYTES = 12
 _LEFT = re.compile(r"left|(?<![a-z])l(?![a-z])")
+_RIGHT = {"left": "right", "l": "r"}
+_UNTOLD = re.compile(r"left|right|^[\W\d_]*$", re.IGNORECASE)
 
 
 class Coco(DetectionDataset):
@@ -33,6 +35,7 @@ class Coco(DetectionDataset):
     "masks" and "keypoints" if the file does, unless they are turned off. Labels are the file's
     category ids, or count up from `first_label`. With `check_size`, an image whose size is not
     the one that the file states is an error. `flip_pairs` default to the left and right points.
+    `ids` holds each image's id as the file writes it.
     """
 
     def __init__(
@@ -53,17 +56,18 @@ class Coco(DetectionDataset):
         self._check_size = check_size
         with naming(source):
             parsed = CocoFile(source, with_masks=masks is not False)
-            locator = Locator(*_image_folders(root, source))
-            self.images = Paths(map(locator.locate, parsed.file_names))
+            resolver = Resolver(*_image_folders(root, source), copies=True)
+            self.images = Paths(map(resolver.resolve, parsed.file_names))
             self._rows = parsed.rows[self._set_objects(self._objects_of(parsed, first_label))]
             self._shapes = parsed.shapes if _has_masks(parsed, masks, source) else None
             self._point_count = _point_count(parsed, keypoints)
             self._points = parsed.points if self._point_count else None
-        self.root, self.ids = locator.root, _packed_ids(list(parsed.image_numbers))
+        self.root, self.ids = resolver.root, parsed.ids
+        self._batched_ids = _packed_ids(list(parsed.image_numbers))
         self._sources = [source] * len(self.images)
-        if flip_pairs is None:
-            flip_pairs = _mirror_pairs(parsed.point_names) if self._point_count else []
-        self.flip_pairs = list(flip_pairs)
+        if flip_pairs is None and self._point_count > 1:
+            flip_pairs = _flip_pairs(parsed.point_names, source)
+        self.flip_pairs = [] if flip_pairs is None else list(flip_pairs)
 
     def _objects_of(self, parsed: CocoFile, first_label: int | None) -> Objects:
         rows = parsed.rows
@@ -77,7 +81,7 @@ class Coco(DetectionDataset):
         return Objects(starts_of(parsed.counts), corners, columns, parsed.sizes)
 
     def _image_id(self, index: int) -> Any:
-        return self.ids[index]
+        return self._batched_ids[index]
 
     def _leaves(self, index: int, rows: slice) -> dict[str, Any]:
         leaves: dict[str, Any] = {}
@@ -124,12 +128,13 @@ def _choose(sources: list[str], split: str | None, root: str) -> str:
     if len(sources) == 1 and split in (None, "images", posixpath.basename(root)):
         return sources[0]
     names = "|".join(map(re.escape, files.split_names(files.without_extension(split or "train"))))
-    pattern = re.compile(rf"(?<![a-z])(?:{names})(?![a-z])")
+    # "train" is in train2017, but "batch_2" is not in batch_20.
+    pattern = re.compile(rf"(?<![a-z])(?:{names})(?![a-z]|(?<=\d)\d)", re.IGNORECASE)
     matches = [source for source in sources if pattern.search(source[len(root) :])]
     if len(matches) != 1:
         found = [source[len(root) + 1 :] for source in sources[:6]]
         raise fault(
-            f"cannot choose the annotation file for {split or 'train'!r} among {found}. "
+            f"cannot choose the annotation file for {split or 'train'!r} among {shown(found)}. "
             "Name it, as in Coco(images, annotations), or pass split=.",
             root,
         )
@@ -138,10 +143,14 @@ def _choose(sources: list[str], split: str | None, root: str) -> str:
 
 def _image_folders(root: str, source: str) -> list[str]:
     """Where the images may lie, when `root` is not their own folder."""
-    split = files.without_extension(posixpath.basename(source)).rpartition("_")[2]
+    words = files.without_extension(posixpath.basename(source)).split("_")
+    subsets = ["_".join(words[at:]) for at in range(len(words))][1:][-4:] or words
     beside = files.parent(source)
     tops = [root, files.parent(root)] if root == beside else [root]
-    inner = [".", split, f"images/{split}", "images", "data", f"{split}.zip/{split}"]
+    named = [
+        f"{at}{case(s)}" for s in subsets for case in (str, str.lower) for at in ("", "images/")
+    ]
+    inner = [".", *named, "images", "data", f"{words[-1]}.zip/{words[-1]}"]
     folders = [files.join(top, name) for top in tops for name in inner]
     return [*folders, beside, f"{beside}/images"] if beside.startswith(f"{root}/") else folders
 
@@ -158,11 +167,11 @@ def _has_masks(parsed: CocoFile, wanted: bool | None, source: str) -> bool:
             "need. Add them, or pass masks=False."
         )
     if wanted is None and not is_present.all():
-        advise(
+        problem = (
             f"{(~is_present).sum():,} of {len(is_present):,} objects have no segmentation, so "
-            "their masks are empty. Pass masks=True to accept that, or masks=False for boxes only.",
-            source,
+            "their masks are empty. Pass masks=True to accept that, or masks=False for boxes only."
         )
+        report("annotation", [source], problem)
     return True
 
 
@@ -181,22 +190,35 @@ def _point_count(parsed: CocoFile, wanted: bool | None) -> int:
     return max(lengths) // _POINT_BYTES
 
 
-def _mirror_pairs(skeletons: list[list[str]]) -> list[tuple[int, int]]:
-    """Points whose names differ only in left and right."""
-    pairings = set()
-    for skeleton in skeletons:
-        names = [re.sub(r"([A-Z][a-z])", r"_\1", name).lower() for name in skeleton]
-        mirrored = [_LEFT.sub(lambda side: "right" if side[0] == "left" else "r", n) for n in names]
-        pairings.add(
-            tuple(
-                (left, names.index(name))
-                for left, name in enumerate(mirrored)
-                if name != names[left] and name in names
-            )
-        )
+def _flip_pairs(skeletons: list[list[str]], source: str) -> list[tuple[int, int]]:
+    pairings = {tuple(_mirrored([name.lower() for name in names])) for names in skeletons}
     if len(pairings) > 1:
-        raise BadSample("the categories differ in their left and right points. Pass flip_pairs=.")
-    return list(pairings.pop()) if pairings else []
+        problem = "the categories differ in their left and right points. Pass flip_pairs=."
+        raise fault(problem, source)
+    pairs, names = (list(pairings.pop()), skeletons[0]) if skeletons else ([], [])
+    paired = {slot for pair in pairs for slot in pair}
+    unpaired = [name for slot, name in enumerate(names) if slot not in paired]
+    if not pairs or any(map(_UNTOLD.search, unpaired)):
+        problem = (
+            f"the names {shown(unpaired)} do not tell which keypoints are left and right, so they "
+            "keep their slots in a mirror image. Pass flip_pairs=[(0, 1), ...], or [] for none."
+        )
+        report("ambiguous", [source], problem)
+    return pairs
+
+
+def _mirrored(names: list[str]) -> Iterator[tuple[int, int]]:
+    """Points whose names differ only in left and right, or in l and r."""
+    free = {name: slot for slot, name in enumerate(names)}
+    for slot, name in enumerate(names):
+        sides = re.finditer("left|l", name)
+        forms = [name[: s.start()] + _RIGHT[s[0]] + name[s.end() :] for s in sides]
+        # A name may have two sides, as left_eye_left_corner has.
+        both = _LEFT.sub(lambda side: _RIGHT[side[0]], name)
+        other = next((form for form in (both, *forms) if form != name and form in free), None)
+        if name in free and other:
+            del free[name]
+            yield slot, free.pop(other)
 
 
 def _packed_ids(ids: list[Any]) -> Packed:

@@ -26,32 +26,47 @@ _UINT8 = np.dtype(np.uint8)
 
 def pack(segmentation: Any) -> bytes:
     """Empty if the annotation has no mask."""
+    shape = _checked(segmentation)
+    if isinstance(shape, list):
+        # Fewer than three points enclose nothing, and pycocotools would take two for a box.
+        shape = [points.ravel().tolist() for points in shape if len(points) > 2]
+    return pickle.dumps(shape) if segmentation else b""
+
+
+def outline(segmentation: Any) -> list[list[float]]:
+    """Points whose bounds are those of the mask. It is not drawn."""
+    from pycocotools import mask
+
+    shape = _checked(segmentation)
+    if isinstance(shape, list):
+        return [point for points in shape for point in points.tolist()]
+    counts = _counts(shape, *shape["size"])
+    if not any(counts[1::2]):
+        return []
+    x, y, across, down = mask.toBbox(mask.frPyObjects(shape | {"counts": counts}, *shape["size"]))
+    return [[x, y], [x + across, y + down]]
+
+
+def _checked(segmentation: Any) -> dict[str, Any] | list[np.ndarray]:
+    """Run lengths, or the points of each polygon."""
     try:
         if not segmentation:
-            return b""
+            return []
         if isinstance(segmentation, dict):
-            return pickle.dumps(_runs(segmentation["counts"], segmentation["size"]))
-        is_nested = isinstance(segmentation[0], list)
-        return pickle.dumps(_polygons(segmentation if is_nested else [segmentation]))
+            if not isinstance(counts := segmentation["counts"], str):
+                counts = np.array(counts, np.int32).ravel().tolist()
+            size = np.array(segmentation["size"], np.int32).reshape(2)
+            return {"size": size.tolist(), "counts": counts}
+        polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        outlines = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in polygons]
+        if not all(np.abs(points).max(initial=0) <= _FARTHEST_POINT for points in outlines):
+            raise ValueError("a point is far off any image")
+        return outlines
     except (TypeError, ValueError, LookupError, OverflowError) as error:
         raise BadSample(
             "its segmentation is neither polygons, [[x, y, ...]], nor run lengths with a size and "
             "counts. Mend it, or pass masks=False."
         ) from error
-
-
-def _runs(counts: Any, size: Any) -> dict[str, Any]:
-    if not isinstance(counts, str):
-        counts = np.array(counts, np.int32).ravel().tolist()
-    return {"size": np.array(size, np.int32).reshape(2).tolist(), "counts": counts}
-
-
-def _polygons(polygons: list[Any]) -> list[list[float]]:
-    outlines = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in polygons]
-    if not all(np.abs(points).max(initial=0) <= _FARTHEST_POINT for points in outlines):
-        raise ValueError("a point is far off any image")
-    # Fewer than three points enclose nothing, and pycocotools would take two for a box.
-    return [points.ravel().tolist() for points in outlines if len(points) > 2]
 
 
 def draw(shapes: Sequence[bytes | bytearray], height: int, width: int) -> np.ndarray:
@@ -85,13 +100,19 @@ def _check_lengths(polygons: list[list[float]]) -> None:
 
 def _drawn_runs(runs: dict[str, Any], height: int, width: int) -> np.ndarray:
     # pycocotools' `decode` leaves stray memory after runs that are too short, and warns on NumPy 2.
+    counts = _counts(runs, height, width)
+    return (np.arange(len(counts)) % 2).astype(np.uint8).repeat(counts).reshape(width, height).T
+
+
+def _counts(runs: dict[str, Any], height: int, width: int) -> list[int]:
     counts = runs["counts"] if isinstance(runs["counts"], list) else _expanded(runs["counts"])
-    if runs["size"] != [height, width] or sum(counts) != height * width or min(counts) < 0:
+    is_sound = min(height, width) > 0 and sum(counts) == height * width and min(counts) >= 0
+    if runs["size"] != [height, width] or not is_sound:
         raise BadSample(
             f"the run lengths of a mask of size {runs['size']} do not cover its image of size "
             f"{[height, width]}. Mend that annotation, or pass masks=False."
         )
-    return (np.arange(len(counts)) % 2).astype(np.uint8).repeat(counts).reshape(width, height).T
+    return counts
 
 
 def _expanded(text: str | bytes) -> list[int]:

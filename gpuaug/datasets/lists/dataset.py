@@ -11,21 +11,23 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import FileDataset, Options, class_name, class_numbers
-from gpuaug.datasets.findings import fault, naming, shown
+from gpuaug.datasets.findings import fault, naming, report, shown
 from gpuaug.datasets.lists.cells import names_image
-from gpuaug.datasets.lists.paths import Locator
 from gpuaug.datasets.lists.rows import Dialect, RowReader
-from gpuaug.datasets.packed import Numbers, Packed, Pairs, Paths, Texts
+from gpuaug.datasets.packed import Blobs, Numbers, Packed, Pairs, Paths, Texts
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.datasets.reading.text import lines_of
 from gpuaug.samples.leaves import Mask
 
 _MOST_NUMBERED_CLASSES = 2**17
-KINDS = ("int", "float", "class", "text", "mask")
+KINDS = ("int", "float", "class", "text", "mask", "multi")
+_MULTI = "If the list is multi-label, pass labels='multi'."
 
 _NUMBER = re.compile(r"[+-]?(?:\d++[.,]?\d*+|\.\d++)(?:[eE][+-]?\d++)?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})")
+_CLASS_ID = re.compile(r"[0-9]{1,6}")
 _LEADING_ZERO = re.compile(r"0\d+")
 
 
@@ -36,7 +38,7 @@ class ImageList(FileDataset):
     these settle it where it is ambiguous:
 
     - `labels`: "int", "float", "text", "class" (names, numbered in sorted order or in that of
-      `classes`) or "mask" (paths of masks).
+      `classes`), "multi" (several classes in a cell, as a row of 0 and 1) or "mask" (paths).
     - `columns`: the titles or positions of the path, then of the label or labels.
     - `delimiter`, `header`, `encoding`, and `quotes=False` to keep quotes as a part of the text.
     """
@@ -56,29 +58,32 @@ class ImageList(FileDataset):
         **options: Unpack[Options],
     ) -> None:
         _check_arguments(labels, columns, delimiter)
-        source = files.as_name(list_file)
-        locator = (
-            Locator(files.parent(source), ".") if root is None else Locator(files.as_name(root))
-        )
-        super().__init__(locator.root, **options)
-        dialect = Dialect(delimiter, header, columns, quotes, labels == "text")
+        self._source = source = files.as_name(list_file)
+        folders = (files.parent(source), ".") if root is None else (files.as_name(root),)
+        resolver = Resolver(*folders, copies=root is not None)
+        super().__init__(resolver.root, **options)
+        dialect = Dialect(delimiter, header, columns, quotes, labels in ("text", "multi"))
         with naming(source):
-            rows = RowReader(lines_of(source, encoding), dialect, locator.is_file)
-            self.images, written = _read(rows, locator)
+            rows = RowReader(lines_of(source, encoding), dialect, resolver)
+            self.images, written = _read(rows, resolver)
             if labels is None and rows.promises_labels:
                 written.require_all()
-            self.targets = self._targets(written, labels, classes, locator)
+            self.targets = self._targets(written, labels, classes, resolver)
         if not self.images:
             raise fault("no line names an image. Write one on each, as in 'cat/1.jpg 3'.", source)
-        self.root = locator.root
+        self.root = resolver.root
         self.samples = self.imgs = Pairs(self.images, self.targets)
 
     def _targets(
-        self, written: Labels, kind: str | None, classes: Sequence[str] | None, locator: Locator
+        self, written: Labels, kind: str | None, classes: Sequence[str] | None, resolver: Resolver
     ) -> Packed:
         self._target_follows_image = False
         if not written.texts or (kind is None and not any(written.texts)):
             return Numbers(np.full(len(written.texts), None))
+        if kind == "multi":
+            rows, names = written.as_several_classes(classes)
+            self._name_classes(names)
+            return rows
         if kind != "text":
             written.require_all()
         if kind is None and classes is not None and written.texts[0] in classes:
@@ -86,9 +91,14 @@ class ImageList(FileDataset):
         kind = kind or written.guess_kind()
         if kind == "mask":
             self._target_follows_image = True
-            return Paths(map(locator.locate, written.texts))
+            return Paths(map(resolver.resolve, written.texts))
         if kind == "class" or (kind == "text" and classes is not None):
-            numbers, classes = written.as_classes(classes)
+            is_told, (numbers, classes) = classes is not None, written.as_classes(classes)
+            if not is_told and _seem_joined(classes):
+                problem = (
+                    f"names such as {shown(max(classes, key=len))} are one class each. {_MULTI}"
+                )
+                report("ambiguous", [self._source], f"{problem} If not, pass classes=[...].")
         elif kind == "text":
             return written.texts
         else:
@@ -106,15 +116,17 @@ def _check_arguments(labels: Any, columns: Any, delimiter: Any) -> None:
         raise ValueError(f"labels must be one of {KINDS}, not {labels!r}.")
     if columns is not None and (isinstance(columns, str | int) or not len(columns)):
         raise ValueError(f"columns takes the path's column, then the label's, not {columns!r}.")
+    if labels == "multi" and columns is not None and len(columns) > 2:
+        raise ValueError("labels='multi' takes one column. For one for each class, use 'float'.")
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, such as ',', not {delimiter!r}.")
 
 
-def _read(rows: RowReader, locator: Locator) -> tuple[Paths, Labels]:
+def _read(rows: RowReader, resolver: Resolver) -> tuple[Paths, Labels]:
     paths, labels = Paths(), Labels()
     for line, path, label in rows:
         try:
-            paths.append(locator.locate(path))
+            paths.append(resolver.resolve(path))
         except BadSample as error:
             raise BadSample(f"line {line}: {error.problem}") from None
         labels.append(line, label)
@@ -164,7 +176,8 @@ class Labels:
             if not words:
                 problem = "is no number, though most are. Mend it, or pass labels='text'."
             elif len(words) > 1:
-                problem = "may be several numbers or text. Pass labels='int', 'float' or 'text'."
+                problem = "may be several numbers or text. Pass labels='int', 'float' or 'text'. "
+                problem += _MULTI
             elif _LEADING_ZERO.fullmatch(words[0]):
                 problem = "may be a number or a string of digits. Pass labels='int' or 'text'."
             else:
@@ -178,7 +191,7 @@ class Labels:
             words = [text] if text.isdecimal() else _words_of_numbers(text)
             width = width or len(words)
             if not words or len(words) != width:
-                raise self._fault(row, f"is not {max(width, 1)} number(s). Mend it.")
+                raise self._fault(row, f"is not {max(width, 1)} number(s). Mend it. {_MULTI}")
             if "," in text and any(map(_THOUSANDS_OR_DECIMALS.fullmatch, words)):
                 raise self._fault(row, "has a comma that may mark thousands. Use a point or none.")
             values.extend(float(word.replace(",", ".")) for word in words)
@@ -208,6 +221,53 @@ class Labels:
         if (labels < 0).any():
             raise self._fault(int(labels.argmin()), "is not in classes. Mend it, or add it there.")
         return Numbers(labels), list(numbers)
+
+    def as_several_classes(self, classes: Sequence[str] | None) -> tuple[Packed, list[str]]:
+        """Spaces part the names, unless a mark does anywhere, as in "No Finding|Mass"."""
+        texts = set(self.texts)
+        mark = (
+            "[|;,]" if any(re.search("[|;,]", text) or "'" in text[:2] for text in texts) else " "
+        )
+        names = {text: _names_in(text, mark) for text in texts}
+        used = set().union(*names.values())
+        numbers = class_numbers(sorted(used) if classes is None else classes)
+        if all(map(_CLASS_ID.fullmatch, used)) and (classes is None or used - numbers.keys()):
+            count = max(map(int, used), default=-1) + 1 if classes is None else len(classes)
+            classes = classes or list(map(str, range(count)))
+            numbers = {name: int(name) for name in used if int(name) < count}
+        classes = list(numbers if classes is None else classes)
+        rows = _MultiHot(len(classes))
+        for row, text in enumerate(self.texts):
+            if not names[text] <= numbers.keys():
+                raise self._fault(row, "has a class that is not in classes. Mend it, or add it.")
+            rows.append(array("i", map(numbers.__getitem__, names[text])))
+        return rows, classes
+
+
+class _MultiHot(Blobs):
+    """Holds each row's class numbers, and gives 1 at each of them and 0 elsewhere."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self._width = width
+
+    def _item(self, index: int) -> np.ndarray:
+        row = np.zeros(self._width, np.float32)
+        row[np.frombuffer(super()._item(index), np.int32)] = 1
+        return row
+
+
+def _names_in(text: str, mark: str) -> set[str]:
+    """The names in a cell, which may be a list as Python prints it."""
+    parts = re.split(mark, class_name(text).strip("[]"))
+    return {part.strip(" '\"") for part in parts} - {""}
+
+
+def _seem_joined(classes: Sequence[str]) -> bool:
+    """Whether most classes hold another as a word, or several numbers."""
+    names, words = set(classes), [re.split("[ |;,]+", name) for name in classes]
+    joined = [w for w in words if w[1:] and (names.intersection(w) or "".join(w).isdecimal())]
+    return 2 * len(joined) >= len(names)
 
 
 def _words_of_numbers(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -11,16 +11,19 @@ from gpuaug._errors import BadSample
 from gpuaug.datasets.findings import shown
 from gpuaug.datasets.lists import cells as list_cells
 from gpuaug.datasets.lists.cells import NAME_END, SPACE, names_image
+from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.datasets.reading.text import Line
 
 Row = tuple[int, str, str]
 """A line's number, its path and its label, which may be empty."""
 
 _SAMPLE_LINES = 1000
+_MOST_TITLES = 8
 _PATH_TITLE = re.compile(r"(image|img|file|picture|photo)?s?(file|path|name|url|id)*s?|fname")
 _LABEL_TITLE = re.compile(
     r"(label|class|target|category|text|transcription|word|mask)(e?s|id|idx|index|name|path)?|y|gt"
 )
+_PATH_WORD = re.compile(r"(?i)(?:\D*[_ .-])?(id|image|img|file|name|path)(?:[_ .-]\D*)?")
 _ROW_NUMBER_TITLES = ("", "index", "idx", "id", "unnamed0")
 _FILE_LIKE = re.compile(r"://|\S\.[A-Za-z]\w{1,4}$")
 _STRAY = re.compile(
@@ -39,10 +42,10 @@ class Dialect(NamedTuple):
 
 
 class RowReader:
-    """Works out a file's form from its first lines. `is_file` settles doubtful rows only."""
+    """Works out a file's form from its first lines. The files settle doubtful rows only."""
 
-    def __init__(self, lines: Iterator[Line], dialect: Dialect, is_file: Callable[[str], bool]):
-        self._dialect, self._is_file = dialect, is_file
+    def __init__(self, lines: Iterator[Line], dialect: Dialect, resolver: Resolver) -> None:
+        self._dialect, self._resolver, self._is_file = dialect, resolver, resolver.is_file
         lines = filter(self._has_content, lines)
         first = list(islice(lines, _SAMPLE_LINES))
         self.delimiter = dialect.delimiter or list_cells.guess_delimiter([t for _, t in first])
@@ -71,6 +74,9 @@ class RowReader:
             return bool(end and text[1] != " " and self._is_file(text[: end.end()]))
         return bool(text.strip(',;|\t "'))
 
+    def _names_file(self, cell: str) -> bool:
+        return "://" in cell or self._resolver.search(cell.replace("\\", "/")) is not None
+
     def _cells(self, text: str) -> list[str]:
         return list_cells.split(text, self.delimiter, self._dialect.quotes)
 
@@ -80,11 +86,20 @@ class RowReader:
             return 0
         skipped = 1 if self._dialect.header else 0
         if not self._has_extensions:
-            # Nothing tells a title from a row here, so only the first line may be left out.
-            return skipped or int(self._is_header(lines[0][1]))
+            return self._end_of_header([text for _, text in lines]) or skipped
         return next(
             (at for at in range(skipped, len(lines)) if self._is_row(lines[at][1])), skipped
         )
+
+    def _end_of_header(self, texts: list[str]) -> int:
+        """With no extension to tell a row by, a header must lie above the first file found."""
+        rows = [self._cells(text) for text in texts]
+        firsts = enumerate(rows[:_MOST_TITLES])
+        first_file = next((at for at, row in firsts if any(map(self._names_file, row[:3]))), 1)
+        for at in reversed(range(first_file)):
+            if self._is_header(texts[at]) or _differs_from(rows[at], rows[at + 1 :]):
+                return at + 1
+        return 0
 
     def _is_header(self, text: str) -> bool:
         titles = [_plain(cell) for cell in self._cells(text)]
@@ -111,6 +126,8 @@ class RowReader:
         """The path's column, the label's, and how many there are: 0 for "path, then the rest"."""
         rows = [self._cells(text) for _, text in lines]
         width = max(map(len, rows), default=0)
+        if rows and self._titles:
+            self._align_titles(rows)
         if self._dialect.columns is not None:
             path, *labels = (self._column(column, width) for column in self._dialect.columns)
             return path, labels, max(len(self._titles), len(rows[0]) if rows else 0)
@@ -124,6 +141,29 @@ class RowReader:
             return 0, [], 0
         others = [at for at in used if at != path]
         return path, self._find_label(others, lines[0]), max(len(self._titles), len(rows[0]))
+
+    def _align_titles(self, rows: list[list[str]]) -> None:
+        """CelebA and R give the first column no title, which puts the others over wrong cells."""
+        missing = min(len(row) - (not row[-1]) for row in rows if row) - len(self._titles)
+        columns, first = self._dialect.columns or (), rows[0]
+        path = next((at for at, cell in enumerate(first) if names_image(cell)), 0)
+        is_named = any(isinstance(column, str) for column in columns)
+
+        def is_path(column: int) -> bool:
+            title = self._title(column)
+            given = columns and isinstance(columns[0], str) and _plain(columns[0])
+            return bool(title and (title == given or _PATH_TITLE.fullmatch(title)))
+
+        may_be_prose = self.delimiter == SPACE or len(self._titles) < 2
+        if missing < 1 or is_path(path) or (may_be_prose and not is_named):
+            return
+        if missing == 1 and (is_path(path - 1) if path else all(map(_is_number, first[1:]))):
+            self._titles.insert(0, "")
+        elif is_named:
+            raise BadSample(
+                f"the header {shown(self._titles)} has fewer titles than the rows have cells. "
+                "Give each column a title, or give positions, as in columns=(0, 2)."
+            )
 
     def _is_spaced_table(self, rows: list[list[str]]) -> bool:
         """Whether a number leads each row as a column of its own, and not as a part of a name."""
@@ -149,22 +189,23 @@ class RowReader:
         )
 
     def _find_path(self, rows: list[list[str]], used: list[int]) -> int:
-        counts = [sum(at < len(row) and names_image(row[at]) for row in rows) for at in used]
+        rows, is_name = (
+            (rows, names_image) if self._has_extensions else (rows[:3], self._names_file)
+        )
+        counts = [sum(at < len(row) and is_name(row[at]) for row in rows) for at in used]
         named = [at for at, count in zip(used, counts, strict=True) if 2 * count >= len(rows)]
-        titled = [
-            at
-            for at in named or used
-            if (title := self._title(at)) and title != "id" and _PATH_TITLE.fullmatch(title)
-        ]
-        return (titled or named or used or [0])[0]
+        titled = [at for at in named or used if _PATH_TITLE.fullmatch(self._title(at) or "-")]
+        return (sorted(titled, key=lambda at: self._title(at) == "id") or named or used or [0])[0]
 
     def _title(self, column: int) -> str:
         return _plain(self._titles[column]) if column < len(self._titles) else ""
 
     def _find_label(self, others: list[int], first: Line) -> list[int]:
         if self._titles:
+            titled = [at for at in others if _LABEL_TITLE.fullmatch(self._title(at))]
+            has_x = any(self._title(at) == "x" for at in others)  # Then y is a coordinate.
             others = (
-                [at for at in others if _LABEL_TITLE.fullmatch(self._title(at))]
+                [at for at in titled if not (has_x and self._title(at) == "y")]
                 or [at for at in others if self._title(at) not in _ROW_NUMBER_TITLES]
                 or [at for at in others if at > 0]
             )
@@ -196,7 +237,7 @@ class RowReader:
             is_sound = names_image(path) or (
                 not NAME_END.search(path) and bool(_FILE_LIKE.search(path)) and bool(label)
             )
-        if not (is_sound or self._is_file(path)):
+        if not (is_sound or ("://" not in path and self._names_file(path))):
             raise BadSample(
                 f"does not name an image when it is split at {self.delimiter!r}. Mend the line, "
                 "start it with # if it is a note, or pass delimiter=."
@@ -266,6 +307,23 @@ class RowReader:
         if len(cells) > 2 and cells[-1].isdigit() and not self._dialect.is_text:
             return _bare(text.strip()[: -len(cells[-1])].strip()), cells[-1]
         return cells[0], " ".join(cells[1:])
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r"[-+]?\d[\d.,]*", cell) is not None
+
+
+def _differs_from(titles: list[str], rows: list[list[str]]) -> bool:
+    """Whether a line is unlike all the rows below it, in the way that a header is."""
+    if not rows or any(map(_is_number, titles)):
+        return False
+    if (word := _PATH_WORD.fullmatch(titles[0])) and word[1] not in rows[0][0]:
+        return True
+    return any(
+        not re.search(pattern, title) and all(re.search(pattern, cell) for cell in cells)
+        for title, *cells in zip(titles, *rows, strict=False)
+        for pattern in (r"\d", r"^[^A-Za-z]+$")
+    )
 
 
 def _plain(title: str) -> str:

@@ -8,9 +8,12 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
 from typing import TypeVar
 
-from gpuaug.storage import exists, list_files, read_bytes
+from gpuaug._errors import BadSample
+from gpuaug.datasets.findings import report
+from gpuaug.storage import exists, list_files, list_folders, read_bytes
 from gpuaug.storage.sources.reading import is_archive
 
 T = TypeVar("T")
@@ -20,11 +23,18 @@ PathLike = str | os.PathLike[str]
 # Some of these cannot be decoded. They are listed so that they fail by name and do not go missing.
 IMAGE_EXTENSIONS = (
     "jpg", "jpeg", "jpe", "jfif", "png", "apng", "bmp", "gif", "tif", "tiff", "webp", "avif",
-    "ppm", "pgm", "pbm", "pnm", "mpo", "npy", "jp2", "tga", "heic", "heif", "jxl",
+    "ppm", "pgm", "pbm", "pnm", "mpo", "npy", "tga", "jp2", "j2k", "j2c", "jpc", "jpf", "jpx",
+    "heic", "heif", "jxl",
+)  # fmt: skip
+# These have no reader, and often lie beside the images that are meant. They are left out by name.
+_UNREAD_EXTENSIONS = (
+    "dcm", "dicom", "nii", "nii.gz", "mha", "mhd", "nrrd", "svs", "ndpi", "czi", "fits", "exr",
+    "pfm", "psd", "pcx", "dds", "qoi", "dng", "cr2", "cr3", "nef", "arw",
 )  # fmt: skip
 SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
-_IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
+IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
+_PICTURE_ENDINGS = (*IMAGE_ENDINGS, *(f".{extension}" for extension in _UNREAD_EXTENSIONS))
 _SPLIT_SYNONYMS = (SPLITS[:2], SPLITS[2:5], SPLITS[5:])
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|@eaDir/)")
 
@@ -65,7 +75,16 @@ def has_extension(path: str, *extensions: str) -> bool:
 
 
 def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_ENDINGS)
+    return name.lower().endswith(IMAGE_ENDINGS)
+
+
+def has_picture_ending(name: str) -> bool:
+    """Whether it is named as an image, in a format that is read or not."""
+    return name.lower().endswith(_PICTURE_ENDINGS)
+
+
+def without_picture_ending(name: str) -> str:
+    return without_extension(name.removesuffix(".gz")) if has_picture_ending(name) else name
 
 
 def visible_files(folder: str) -> Iterator[str]:
@@ -73,8 +92,34 @@ def visible_files(folder: str) -> Iterator[str]:
     return (name for name in list_files(folder) if not _HIDDEN.search(name))
 
 
+def own_files(folder: str) -> list[str]:
+    """The files directly in `folder`, which come first. Empty if it cannot be listed."""
+    try:
+        return list(takewhile(lambda name: "/" not in name, visible_files(folder)))
+    except (BadSample, UnicodeError):
+        return []
+
+
+def visible_folders(folder: str) -> list[str]:
+    return [name for name in list_folders(folder) if name[0] not in ".@" and name != "__MACOSX"]
+
+
 def image_files(folder: str) -> Iterator[str]:
-    return filter(is_image_name, visible_files(folder))
+    """The images below `folder`. Those in a format with no reader are reported at the end."""
+    unread: dict[str, list[str]] = {}
+    for name in visible_files(folder):
+        if is_image_name(name):
+            yield name
+        elif has_picture_ending(name):
+            ending = name[len(without_picture_ending(name)) :].lower()
+            unread.setdefault(ending, []).append(f"{folder}/{name}")
+    for ending, paths in unread.items():
+        problem = (
+            f"gpuaug does not read {ending} files, so it is left out. Convert it, or read it with "
+            "its own library and wrap the array in gpuaug.Image, as ImageFolder's loader= and "
+            "is_valid_file= allow."
+        )
+        report("unreadable", paths, problem)
 
 
 def first_existing(folder: str, names: Iterable[str]) -> str | None:
@@ -82,9 +127,9 @@ def first_existing(folder: str, names: Iterable[str]) -> str | None:
 
 
 def split_names(split: str) -> list[str]:
-    """`split`, then the other names by which it goes."""
-    others = next((group for group in _SPLIT_SYNONYMS if split in group), ())
-    return [split, *(name for name in others if name != split)]
+    """`split`, then the other names and letter cases by which it goes."""
+    group = next((group for group in _SPLIT_SYNONYMS if split.lower() in group), [split.lower()])
+    return list(dict.fromkeys([split, *group, *map(str.capitalize, group), split.upper()]))
 
 
 def dataset_root(root: PathLike) -> str:

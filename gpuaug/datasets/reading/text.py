@@ -197,3 +197,8 @@ def whole_number(value: Any, what: str) -> int:
     if result % 1 or not 0 <= result < 2**53:
         raise BadSample(f"{what} is {shown(value)}, but must be a whole number from 0. Mend it.")
     return int(result)
+
+
+def side_length(value: Any, what: str) -> int:
+    """An image's height or width, or 0 where the exporter did not know it and wrote -1 or none."""
+    return 0 if number(value or 0, what) <= 0 else min(whole_number(value, what), 2**31)

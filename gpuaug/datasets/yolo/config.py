@@ -1,67 +1,97 @@
-"""Finds a YOLO dataset's images and class names, from its YAML file or from its folders."""
+"""Finds a YOLO dataset's images and class names, from its settings or from its folders."""
 
 from __future__ import annotations
 
 import posixpath
+import re
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import class_name
-from gpuaug.datasets.findings import fault, naming, shown
+from gpuaug.datasets.findings import collecting, fault, naming, reading, report, shown
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.resolver import Match, Resolver, found
 from gpuaug.datasets.reading.text import lines_of, parse_yaml, whole_number
 from gpuaug.storage import read_bytes
 
+ENDINGS = (".yaml", ".yml", ".data")
 _USUAL_CONFIGS = ("data.yaml", "dataset.yaml", "config.yaml", "data.yml", "dataset.yml")
 _NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names", "classes.names")
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
+_PART = re.compile(rf"images|(?:obj_)?(?:{'|'.join(files.SPLITS)})(?:\d*|_data)", re.IGNORECASE)
+
+Splits = dict[str, list[str]]
+"""Each split's folders or lists of images."""
 
 
 class Config(NamedTuple):
-    """`splits` gives each split's folders or lists of images, and is empty if there are none."""
-
     root: str
-    splits: dict[str, list[str]]
+    splits: Splits
     names: dict[int, str] | None
     has_keypoints: bool = False
 
 
 def find_config(path: str) -> Config:
-    if files.has_extension(path, ".yaml", ".yml"):
+    if files.has_extension(path, *ENDINGS):
         return _read_config(path)
-    if source := files.first_existing(path, _USUAL_CONFIGS) or _only_yaml(path):
+    sources = [usual] if (usual := files.first_existing(path, _USUAL_CONFIGS)) else _yamls(path)
+    if len(sources) > 1:
+        raise fault(f"there are several YAML files, {shown(sources)}. Give the one to use.", path)
+    if source := sources[0] if sources else files.first_existing(path, ["obj.data"]):
         config = _read_config(source)
         return config._replace(splits=config.splits or _split_folders(path))
-    # One split's folder takes its class names from the dataset above it.
+    above = _config_above(path)
+    return Config(path, _split_folders(path), *(above[2:] if above else [_listed_names(path)]))
+
+
+def _yamls(folder: str) -> list[str]:
+    names = files.own_files(folder)
+    return [f"{folder}/{name}" for name in names if files.has_extension(name, ".yaml", ".yml")]
+
+
+def _config_above(path: str) -> Config | None:
+    """One split's folder takes its class names and keypoints from the dataset that it is in."""
     above = [files.parent(path), files.parent(files.parent(path))]
-    is_split = "images" in path.split("/")[-2:] or posixpath.basename(path) in files.SPLITS
-    for folder in above if is_split else ():
+    is_part = [_PART.fullmatch(posixpath.basename(folder)) for folder in (path, above[0])]
+    for folder in above if any(is_part) else ():
         if source := files.first_existing(folder, _USUAL_CONFIGS):
-            return _read_config(source)._replace(root=path, splits=_split_folders(path))
-    return Config(path, _split_folders(path), _listed_names(path))
+            return _read_config(source)
+    # Files of other names may be anything, and higher up they may be another dataset's.
+    for folder in above if is_part[1] else above[:1] if is_part[0] else ():
+        configs = {}
+        for source in [*_yamls(folder), *filter(found, [f"{folder}/obj.data"])]:
+            with collecting(), reading(source):
+                if (config := _read_config(source)).names or config.has_keypoints:
+                    configs[repr(config[2:])] = config
+        if len(configs) == 1:
+            return configs.popitem()[1]
+        problem = "the YAML files here differ, so none is used. Give one of them, and split=."
+        report("ambiguous", [folder] if configs else [], problem)
+    return None
 
 
-def _only_yaml(root: str) -> str | None:
-    found = []
-    for name in files.visible_files(root):
-        if "/" in name:  # A folder's own files come first.
-            break
-        found += [name] * files.has_extension(name, ".yaml", ".yml")
-    if len(found) > 1:
-        raise fault(f"there are several YAML files, {found}. Give the one to use.", root)
-    return f"{root}/{found[0]}" if found else None
+def of_split(splits: Splits, split: str) -> list[str] | None:
+    return next((splits[name] for name in files.split_names(split) if name in splits), None)
 
 
-def _split_folders(root: str) -> dict[str, list[str]]:
-    found = {
-        split: files.first_existing(root, [f"images/{split}", f"{split}/images", split])
+def _split_folders(root: str) -> Splits:
+    forms = ["images/{}", "{}/images", "{}"]
+    # Beside an image of the same name, train.txt is its label file.
+    if not Resolver(root).search("train") and files.first_existing(root, _cased("train", "{}.txt")):
+        forms.append("{}.txt")
+    places = {
+        split: files.first_existing(root, _cased(split, *forms, "obj_{}_data"))
         for split in (*files.SPLITS, "train2017", "val2017")
     }
-    return {split.removesuffix("2017"): [folder] for split, folder in found.items() if folder}
+    return {split.removesuffix("2017"): [place] for split, place in places.items() if place}
 
 
-def _listed_names(root: str) -> dict[int, str] | None:
-    source = files.first_existing(root, _NAME_FILES)
+def _cased(split: str, *forms: str) -> list[str]:
+    return [form.format(name) for form in forms for name in (split, split.capitalize())]
+
+
+def _listed_names(root: str, source: str | None = None) -> dict[int, str] | None:
+    source = source or files.first_existing(root, _NAME_FILES)
     if source is None:
         return None
     with naming(source):
@@ -69,20 +99,24 @@ def _listed_names(root: str) -> dict[int, str] | None:
 
 
 def _read_config(source: str) -> Config:
+    folder, is_darknet = files.parent(source), files.has_extension(source, ".data")
     with naming(source):
-        document = parse_yaml(read_bytes(source))
-        if not isinstance(document, dict):
+        if is_darknet:
+            pairs = (text.partition("=") for _, text in lines_of(source))
+            document = {key.strip(): value.strip() for key, _, value in pairs}
+        elif not isinstance(document := parse_yaml(read_bytes(source)), dict):
             raise BadSample("this holds no settings. Write train:, val: and names: in it.")
         settings = {key.lower(): value for key, value in document.items() if value not in _NULLS}
-        folder = files.parent(source)
         bases = [files.join(folder, path) for path in _paths(settings, "path")] + [folder]
-        splits = {
-            split: [_resolve(path, bases) for path in paths]
-            for split in files.SPLITS
-            if (paths := _paths(settings, split))
-        }
-        names = _names(settings) or _listed_names(folder)
-        return Config(folder, splits, names, "kpt_shape" in settings)
+        splits = _splits(settings, bases)
+        if not is_darknet:
+            names = _names(settings) or _listed_names(folder)
+            return Config(folder, splits, names, "kpt_shape" in settings)
+    # Darknet's file is copied from project to project, and often names lists that were never made.
+    splits = {split: places for split, places in splits.items() if all(map(found, places))}
+    splits |= {k: places for k, places in _split_folders(folder).items() if not of_split(splits, k)}
+    listed = Resolver(folder).search("".join(_paths(settings, "names")), found)
+    return Config(folder, splits, _listed_names(folder, listed.path if listed else None))
 
 
 def _paths(settings: dict[str, Any], key: str) -> list[str]:
@@ -93,16 +127,34 @@ def _paths(settings: dict[str, Any], key: str) -> list[str]:
     return [files.as_name(path.strip().replace("\\", "/")) for path in paths]
 
 
-def _resolve(path: str, bases: list[str]) -> str:
-    """Where a split lies. The file often still says where the dataset lay on another machine."""
-    parts = path.split("/")[-20:]
-    is_foreign = parts[0] in ("", "..") or parts[0].endswith(":")
-    tails = ["/".join(parts[start:]) for start in range(1, len(parts))] if is_foreign else []
-    for form in (path, *tails):
-        for base in bases:
-            if found := files.first_existing(base, [form]):
-                return found
-    return files.join(bases[0], path)
+def _splits(settings: dict[str, Any], bases: list[str]) -> Splits:
+    """Where each split lies. A path that cannot be told is kept, for its split to report."""
+    written = {split: paths for split in files.SPLITS if (paths := _paths(settings, split))}
+    resolver = Resolver(*bases)
+    matches = {
+        path: match
+        for paths in written.values()
+        for path in paths
+        if not ("://" in path and found(path)) and (match := resolver.search(path, found))
+    }
+    splits = {}
+    for split, paths in written.items():
+        unclear = [p for p in paths if p in matches and _meets(matches[p], *matches.values())]
+        own = of_split(_split_folders(bases[-1]), split) if unclear == paths else None
+        splits[split] = own or [
+            matches[p].path if p in matches and p not in unclear else files.join(bases[0], p)
+            for p in paths
+        ]
+    return splits
+
+
+def _meets(match: Match, *others: Match) -> bool:
+    """Whether shortening has put it in, or around, a folder that was apart from it."""
+    return bool(match.dropped) and any(
+        other.dropped != match.dropped and (f"{a.path}/".startswith(f"{b.path}/"))
+        for other in others
+        for a, b in ((match, other), (other, match))
+    )
 
 
 def _names(settings: dict[str, Any]) -> dict[int, str] | None:

@@ -17,18 +17,19 @@ from gpuaug.datasets.base import Options, class_numbers
 from gpuaug.datasets.detection import MOST_CLASSES, DetectionDataset, Objects, starts_of
 from gpuaug.datasets.findings import fault, reading, report, shown
 from gpuaug.datasets.lists.cells import unquoted
-from gpuaug.datasets.lists.paths import Locator
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.datasets.reading.text import lines_in, lines_of, number, whole_number
-from gpuaug.datasets.yolo.config import Config, find_config
+from gpuaug.datasets.yolo.config import Config, find_config, of_split
 from gpuaug.storage import exists
 
-NOT_LABELS = re.compile(r"(?:^|/)(?:classes|readme[^/]*|train|val|valid|test)\.txt$", re.IGNORECASE)
+NOT_LABELS = re.compile(rf"(?i)(?:^|/)(?:classes|readme[^/]*|{'|'.join(files.SPLITS)})\.txt$")
+_FOR_POSES = "For poses, put kpt_shape, such as [17, 3], in the dataset's YAML file."
 
 
 class Yolo(DetectionDataset):
-    """A YOLO dataset's root, its YAML file, or one split's images, as `(image, target)`.
+    """A YOLO dataset's root, its YAML or .data file, or one split's images, as `(image, target)`.
 
     A target has "boxes" (xyxy pixels), "labels", "iscrowd" and "image_id". `split` is "train" by
     default, where there are splits. Labels are the files' class numbers, or count up from
@@ -48,11 +49,13 @@ class Yolo(DetectionDataset):
         super().__init__(config.root, **options)
         self.images = Paths()
         self._sources: Paths = Paths()
-        for place in _places(config, split):
+        split, places = _places(config, split)
+        for place in places:
             for image, label_file in _paired(place, config.root):
                 self.images.append(image)
                 self._sources.append(label_file)
-        if not any(self._sources):
+        # The labels of a test split are often withheld.
+        if not (any(self._sources) or (self.images and split.lower() in files.split_names("test"))):
             raise fault(
                 f"found {len(self.images)} image(s), but no label file for any. Those of "
                 "images/train/1.jpg belong in labels/train/1.txt, or beside it.",
@@ -68,16 +71,17 @@ class Yolo(DetectionDataset):
         self._set_objects(Objects(starts_of(counts), corners, columns, relative=True))
 
 
-def _places(config: Config, split: str | None) -> list[str]:
-    """The folders, or lists of images, that make up a split."""
-    for name in files.split_names(split or "train"):
-        if name in config.splits:
-            return config.splits[name]
+def _places(config: Config, split: str | None) -> tuple[str, list[str]]:
+    """The split's name, and the folders or lists of images that make it up."""
+    if places := of_split(config.splits, split or "train"):
+        return split or "train", places
     if split is None and len(config.splits) <= 1:
         whole = files.first_existing(config.root, ["images"]) or config.root
-        return next(iter(config.splits.values()), [whole])
-    if split and (found := files.first_existing(config.root, [f"images/{split}", split])):
-        return [found]
+        name = posixpath.basename(config.root.removesuffix("/images"))
+        return next(iter(config.splits.items()), (name, [whole]))
+    forms = [f"images/{split}", f"{split}/images", f"{split}", f"{split}.txt"]
+    if split and (place := files.first_existing(config.root, forms)):
+        return split, [place]
     raise fault(
         f"there is no split {split or 'train'!r}, only {list(config.splits)}. Pass one as split=.",
         config.root,
@@ -86,6 +90,12 @@ def _places(config: Config, split: str | None) -> list[str]:
 
 def _paired(place: str, root: str) -> Iterator[tuple[str, str]]:
     """Each image with its label file, or with "" if it has none."""
+    if not exists(place):
+        raise fault(
+            "there is no such file or folder, nor one in the dataset that can only mean it. Mend "
+            "the split's path in the YAML file.",
+            place,
+        )
     is_list = files.has_extension(place, ".txt")
     for folder, images in (_listed(place, root) if is_list else _found(place)).items():
         label_folder = _label_folder(folder)
@@ -111,13 +121,13 @@ def _found(place: str) -> dict[str, list[str]]:
 
 def _listed(source: str, root: str) -> dict[str, list[str]]:
     folders: dict[str, list[str]] = {}
-    locator = Locator(files.parent(source), root, files.parent(root), ".")
+    resolver = Resolver(files.parent(source), root, files.parent(root), ".", copies=True)
     with reading(source):
         for line, text in lines_of(source):
-            if (path := unquoted(text.strip())) and not path.startswith("#"):
-                if not files.is_image_name(path):
+            if (written := unquoted(text.strip().strip(",;"))) and not written.startswith("#"):
+                folder, name = posixpath.split(resolver.resolve(written))
+                if not files.is_image_name(name):
                     raise BadSample(f"line {line}: {shown(text)} names no image. Mend the line.")
-                folder, name = posixpath.split(locator.locate(path))
                 folders.setdefault(folder, []).append(name)
     return folders
 
@@ -136,23 +146,29 @@ def _read(
 ) -> tuple[array[int], array[int], np.ndarray]:
     counts, ids, corners = array("q"), array("q"), array("d")
     contents = files.read_ahead(Paths(filter(None, label_files)))
+    outlines: dict[bool, str] = {}
     for source in label_files:
         rows = []
         if source:
             with reading(source):
                 rows = parse_labels(next(contents).result(), names, has_keypoints)
         counts.append(len(rows))
-        for label, box in rows:
+        for label, box, values in rows:
             ids.append(label)
             corners.extend(box)
+            if len(values) > 5:
+                outlines.setdefault(_may_be_pose(values), source)
+    if list(outlines) == [True]:
+        problem = f"the rows are read as polygons, but all look like poses. {_FOR_POSES}"
+        report("ambiguous", [outlines[True]], problem)
     return counts, ids, np.array(corners).reshape(-1, 4)
 
 
 def parse_labels(
     data: bytes, names: Container[int] | None, has_keypoints: bool
-) -> list[tuple[int, list[float]]]:
-    """Each object's class, and its xyxy box in fractions of the image."""
-    rows: list[tuple[int, list[float]]] = []
+) -> list[tuple[int, list[float], list[float]]]:
+    """Each object's class, its xyxy box in fractions of the image, and the values that gave it."""
+    rows: list[tuple[int, list[float], list[float]]] = []
     for line, text in lines_in(data):
         words = _words(text.partition("#")[0])
         if not words or (not rows and _is_title(text)):
@@ -162,10 +178,16 @@ def parse_labels(
             if label not in (names or range(MOST_CLASSES)):
                 raise BadSample(f"the class {label} has no name. Mend it, or add it to the names.")
             values = [number(word, "a coordinate") for word in words[1:]]
-            rows.append((label, _corners(values[:4] if has_keypoints else values)))
+            values = values[:4] if has_keypoints else values
+            rows.append((label, _corners(values), values))
         except BadSample as error:
             raise BadSample(f"line {line}: {error.problem}") from None
     return rows
+
+
+def _may_be_pose(values: list[float]) -> bool:
+    """Whether a box is followed by points that each end in a visibility."""
+    return len(values) > 4 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
 
 
 def _is_title(text: str) -> bool:
@@ -190,9 +212,11 @@ def _corners(values: list[float]) -> list[float]:
     else:
         raise BadSample(
             f"there are {len(values)} value(s) after the class, but a box has 4 and a polygon has "
-            "pairs. Mend the line; for poses, put kpt_shape in the YAML file."
+            f"pairs. Mend the line. {_FOR_POSES}"
         )
     if max(map(abs, values)) > 1.5:
+        if _may_be_pose(values) and max(map(abs, values)) == 2:
+            raise BadSample(f"this is a pose, whose points have a visibility. {_FOR_POSES}")
         raise BadSample(
             f"{shown(values)} is far outside 0 to 1. Divide x by the image's width and y by its "
             "height."
