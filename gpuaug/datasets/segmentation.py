@@ -124,7 +124,7 @@ def _report_rivals(folders: _Folders, images: list[str]) -> None:
     ]
     wanted, rivals = _bare_names(images), []
     for name in files.visible_folders(folders.chosen_in):
-        if name.lower() not in taken and not _NOT_MASKS.search(name):
+        if name.lower() not in (*taken, *files.SPLITS) and not _NOT_MASKS.search(name):
             found = filter(files.is_image_name, files.visible_files(f"{folders.chosen_in}/{name}"))
             rivals += [name] * (2 * len(wanted & _bare_names(list(found))) >= len(wanted))
     problem = (

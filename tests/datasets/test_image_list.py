@@ -83,6 +83,7 @@ def test_ambiguity_names_the_line_and_can_be_settled(tmp_path, content, cause, r
         ("a.jpg,1\nb.jpg,1\nc.jpg;2", "line 3.*split at ','"),
         ("C:\\data\\a.jpg 1", "line 1.*Windows"),
         ("path,label\n", "no line names an image"),
+        ("id_code,diagnosis\n", "no line names an image"),
         (b"PK\3\4", "workbook"),
     ],
 )
@@ -229,6 +230,7 @@ def test_an_id_is_never_guessed_or_lost(tmp_path):
     write(tmp_path / "img_b.png")
     assert read(tmp_path, "img_a,cat\nimg_b,dog") == [("img_a", "cat"), ("img_b.png", "dog")]
     assert read(tmp_path, "id_code,breed\nimg_b,dog") == [("img_b.png", "dog")]
+    assert read(tmp_path, "id,label\nkey,cat\nimg_b,dog 2")[0] == ("key", "cat")
     write(tmp_path / "img_b.jpg")
     with pytest.raises(ValueError, match=r"img_b.jpg.*img_b.png.*extension"):
         read(tmp_path, "img_b,dog")
@@ -240,6 +242,8 @@ def test_a_namesake_never_stands_in_for_a_missing_file(tmp_path):
         read(tmp_path, "cat/1.jpg 0\ndog/1.jpg 1")
     write(tmp_path / "cat/2.jpg")
     assert read(tmp_path, "cat/1.jpg 0") == [("cat/1.jpg", 0)]
+    write(tmp_path / "dog/2.jpg")
+    assert read(tmp_path, "cat/2.jpg 0", root=tmp_path / "dog") == [("dog/cat/2.jpg", 0)]
 
 
 def test_a_url_means_its_copy_only_under_a_given_root(tmp_path):

@@ -169,7 +169,7 @@ def _key(value: Any, what: str) -> int | str:
 def _file_name(entry: dict[str, Any], what: str) -> str:
     name = entry.get("file_name")
     if not name and isinstance(url := entry.get("coco_url"), str):
-        name = "/".join(url.partition("?")[0].split("/")[3:][-2:]) or url  # As LVIS names them.
+        name = "/" + "/".join(url.partition("?")[0].split("/")[-2:])  # As LVIS names them.
     if not isinstance(name, str) or not name.strip():
         raise BadSample(f"{what} has no file_name. Add it.")
     return name.strip()

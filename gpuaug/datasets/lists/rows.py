@@ -96,10 +96,14 @@ class RowReader:
         rows = [self._cells(text) for text in texts]
         firsts = enumerate(rows[:_MOST_TITLES])
         first_file = next((at for at, row in firsts if any(map(self._names_file, row[:3]))), 1)
-        for at in reversed(range(first_file)):
-            if self._is_header(texts[at]) or _differs_from(rows[at], rows[at + 1 :]):
-                return at + 1
-        return 0
+        headers = [
+            at
+            for at in range(first_file)
+            if self._is_header(texts[at]) or _differs_from(rows[at], rows[at + 1 :])
+        ]
+        # Above the first that is as wide as a row are titles, and below it are missing files.
+        wide = [at for at in headers if len(rows[at]) == len(rows[-1]) and any(rows[at][1:])]
+        return (wide or headers[-1:] or [-1])[0] + 1
 
     def _is_header(self, text: str) -> bool:
         titles = [_plain(cell) for cell in self._cells(text)]
@@ -310,16 +314,16 @@ class RowReader:
 
 
 def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+]?\d[\d.,]*", cell) is not None
+    return re.fullmatch(r"[-+]?\d[\d., |]*", cell) is not None
 
 
 def _differs_from(titles: list[str], rows: list[list[str]]) -> bool:
     """Whether a line is unlike all the rows below it, in the way that a header is."""
-    if not rows or any(map(_is_number, titles)):
+    if not titles or any(map(_is_number, titles)):
         return False
-    if (word := _PATH_WORD.fullmatch(titles[0])) and word[1] not in rows[0][0]:
+    if (word := _PATH_WORD.fullmatch(titles[0])) and not (rows and word[1] in rows[0][0]):
         return True
-    return any(
+    return bool(rows) and any(
         not re.search(pattern, title) and all(re.search(pattern, cell) for cell in cells)
         for title, *cells in zip(titles, *rows, strict=False)
         for pattern in (r"\d", r"^[^A-Za-z]+$")

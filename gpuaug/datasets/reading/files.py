@@ -95,7 +95,8 @@ def visible_files(folder: str) -> Iterator[str]:
 def own_files(folder: str) -> list[str]:
     """The files directly in `folder`, which come first. Empty if it cannot be listed."""
     try:
-        return list(takewhile(lambda name: "/" not in name, visible_files(folder)))
+        names = takewhile(lambda name: "/" not in name, list_files(folder))
+        return [name for name in names if not _HIDDEN.search(name)]
     except (BadSample, UnicodeError):
         return []
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -48,6 +50,7 @@ class Resolver:
         self._claims: dict[str, str] = {}
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._served_ending = ""
+        self._has_folder = functools.cache(found)
 
     @property
     def root(self) -> str:
@@ -100,15 +103,21 @@ class Resolver:
     def search(self, name: str, find: Callable[[str], str | None] | None = None) -> Match | None:
         """The longest end of `name` that `find` takes to a path, by default that of an image."""
         for cut in _cuts(name) if "://" in name else [0, *_cuts(name)]:
-            places = {folder: files.join(folder, name[cut:]) for folder in self._folders}
-            for folder, place in places.items():
-                if name[cut:] and (path := (find or self._image)(place)):
+            for folder in self._folders if name[cut:] else ():
+                if path := (find or self._image)(files.join(folder, name[cut:])):
                     return Match(path, name[:cut], folder)
-            # Where its own folder is here, the file is missing, and a namesake must not stand in.
-            is_nested = "/" in name[cut:] and not _origin(name[cut:])
-            if is_nested and any(found(files.parent(place)) for place in places.values()):
+            if self._is_missing(name[cut:], is_whole=cut == 0):
                 break
         return None
+
+    def _is_missing(self, name: str, is_whole: bool) -> bool:
+        """Whether a file's own folder is here, in which case a namesake must not stand in."""
+        inner = name.rpartition("/")[0]
+        places = [files.join(folder, inner) for folder in self._folders]
+        beside = files.join(files.parent(self._folders[0]), inner)
+        if is_whole and inner != posixpath.basename(self._folders[0]):
+            places.append(beside)  # As val/1.jpg is, when the folder is train.
+        return bool(inner) and not _origin(name) and any(map(self._has_folder, places))
 
     def is_file(self, written: str) -> bool:
         """Whether a file has just this name, in one of the folders."""

@@ -77,7 +77,7 @@ def of_split(splits: Splits, split: str) -> list[str] | None:
 def _split_folders(root: str) -> Splits:
     forms = ["images/{}", "{}/images", "{}"]
     # Beside an image of the same name, train.txt is its label file.
-    if not Resolver(root).search("train") and files.first_existing(root, _cased("train", "{}.txt")):
+    if files.first_existing(root, _cased("train", "{}.txt")) and not Resolver(root).search("train"):
         forms.append("{}.txt")
     places = {
         split: files.first_existing(root, _cased(split, *forms, "obj_{}_data"))
