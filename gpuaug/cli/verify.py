@@ -21,7 +21,7 @@ from gpuaug.datasets.findings import Finding, collecting, collecting_warnings, r
 from gpuaug.datasets.inspection import MaskIds, inspect
 from gpuaug.datasets.lists.dataset import KINDS
 from gpuaug.datasets.reading import files
-from gpuaug.storage.failures import redact
+from gpuaug.storage import name_of
 
 _MOST_SHOWN = 20
 
@@ -85,7 +85,7 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
                 ids.add(mask, held)
     findings += ids.unexpected(arguments.classes, arguments.ignore or [255])
     return {
-        "path": redact(path),
+        "path": name_of(path),
         "layout": layout,
         "samples": sum(len(dataset.images) for dataset in datasets),
         "mask_ids": {str(value): count for value, count in sorted(ids.counts.items())},

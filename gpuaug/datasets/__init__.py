@@ -5,6 +5,6 @@ from gpuaug.datasets.image_folder import ImageFolder
 from gpuaug.datasets.lists.dataset import ImageList
 from gpuaug.datasets.segmentation import Cityscapes, SegmentationFolder
 from gpuaug.datasets.voc import Voc
-from gpuaug.datasets.yolo.dataset import Yolo
+from gpuaug.datasets.yolo import Yolo
 
 __all__ = ["Cityscapes", "Coco", "ImageFolder", "ImageList", "SegmentationFolder", "Voc", "Yolo"]

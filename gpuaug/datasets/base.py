@@ -15,7 +15,7 @@ from gpuaug.datasets.findings import collecting, report, shown
 from gpuaug.datasets.packed import position_in
 from gpuaug.datasets.reading import files
 from gpuaug.samples.leaves import Image, Leaf
-from gpuaug.storage.failures import redact
+from gpuaug.storage import name_of
 from gpuaug.transforms.containers import as_transform
 
 Transform = Callable[..., Any]
@@ -91,7 +91,7 @@ class FileDataset(Dataset[Any]):
         return self._translations[transform]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({redact(self.root)!r}, {len(self):,} samples)"
+        return f"{type(self).__name__}({name_of(self.root)!r}, {len(self):,} samples)"
 
 
 def _on_both(transform: Transform, image: Any, target: Any) -> tuple[Any, Any]:

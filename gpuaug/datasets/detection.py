@@ -13,7 +13,7 @@ from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.findings import report
 from gpuaug.plan.geometry import Size
 from gpuaug.samples.annotations import Boxes
-from gpuaug.storage.failures import redact
+from gpuaug.storage import name_of
 
 BACKGROUND = "__background__"
 MOST_CLASSES = 2**20
@@ -84,8 +84,8 @@ class DetectionDataset(FileDataset):
             boxes = Boxes(objects.corners[rows], relative=objects.relative, fields=tuple(fields))
         except BadSample as error:
             problem = error.problem.partition(". Check Boxes")[0].removesuffix(".")
-            source = redact(self._sources[index])
-            raise BadSample(f"in {source}, {problem}. Mend that entry.", redact(path)) from None
+            source = name_of(self._sources[index])
+            raise BadSample(f"in {source}, {problem}. Mend that entry.", name_of(path)) from None
         # They insist on the stated size, and are batched in pixels even if they are relative.
         boxes._canvas, boxes._relative = objects.size(index) if self._check_size else None, False
         return self._image(path), {"boxes": boxes, **fields, "image_id": self._image_id(index)}

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, GpuaugWarning, StorageFailure
+from gpuaug.storage import name_of
 from gpuaug.storage.failures import redact
 
 
@@ -30,12 +31,12 @@ def collecting(source: str = "") -> Iterator[list[Finding]]:
         yield findings
     finally:
         _collected.reset(token)
-        findings[:] = [each._replace(file=each.file or redact(source)) for each in findings]
+        findings[:] = [each._replace(file=each.file or name_of(source)) for each in findings]
 
 
-def fault(problem: str, source: str, line: int | None = None) -> BadSample:
+def fault(problem: str, source: str) -> BadSample:
     """The error for a file or folder that cannot be used as it is."""
-    return BadSample(f"line {line}: {problem}" if line else problem, redact(source))
+    return BadSample(problem, name_of(source))
 
 
 def shown(value: object) -> str:
@@ -50,7 +51,7 @@ def naming(source: str) -> Iterator[None]:
     try:
         yield
     except BadSample as error:
-        error.source = error.source or redact(source)
+        error.source = error.source or name_of(source)
         raise
 
 
@@ -58,20 +59,20 @@ def naming(source: str) -> Iterator[None]:
 def reading(source: str) -> Iterator[None]:
     """As `naming`. While collecting, note the error and go on after the block."""
     try:
-        yield
+        with naming(source):
+            yield
     except BadSample as error:
-        error.source = error.source or redact(source)
         findings = _collected.get()
         if findings is None or isinstance(error, StorageFailure):
             raise
-        findings.append(Finding("annotation", error.source, error.problem))
+        findings.append(Finding("annotation", str(error.source), error.problem))
 
 
 def report(kind: str, files: Sequence[str], problem: str, *, fatal: bool = False) -> None:
     """Say that each of `files`, if there are any, has `problem`."""
     findings = _collected.get()
     if findings is not None:
-        findings += [Finding(kind, redact(file), problem) for file in files]
+        findings += [Finding(kind, name_of(file), problem) for file in files]
     elif files:
         others = f" The same goes for {len(files) - 1:,} more." if len(files) > 1 else ""
         error = fault(problem + others, files[0])

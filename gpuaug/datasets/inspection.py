@@ -16,8 +16,7 @@ from gpuaug.datasets.detection import DetectionDataset
 from gpuaug.datasets.findings import Finding, collecting
 from gpuaug.plan.geometry import Size
 from gpuaug.samples.leaves import Mask
-from gpuaug.storage import read_bytes
-from gpuaug.storage.failures import redact
+from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.opened import EncodedImage
 
 _SLACK = 1.0
@@ -39,7 +38,7 @@ def inspect(dataset: FileDataset, index: int) -> Inspected:
         header, _ = _decoded(path, Reading("unchanged"), findings)
         size = _size(header, dataset._orient)
     except BadSample as error:
-        findings.append(Finding("unreadable", redact(path), error.problem))
+        findings.append(Finding("unreadable", name_of(path), error.problem))
     if isinstance(dataset, DetectionDataset):
         findings += _check_objects(dataset, index, size)
     elif hasattr(dataset, "samples") and isinstance(target := dataset._sample(index)[1], Mask):
@@ -54,7 +53,7 @@ def _decoded(path: str, reading: Reading, findings: list[Finding]) -> tuple[Head
     with collecting(path) as warned:
         with _OPENING:
             _already_said.clear()  # What a loader says once is said here of every file.
-            opened = EncodedImage(redact(path), data, reading)
+            opened = EncodedImage(name_of(path), data, reading)
         pixels = np.asarray(opened.patch().pixels)
     findings += warned
     return opened.header, pixels
@@ -67,7 +66,7 @@ def _size(header: Header, orient: bool) -> Size:
 
 def _inspect_mask(mask: Mask, image_size: Size | None, orient: bool) -> Inspected:
     path, findings = str(mask._source), list[Finding]()
-    name = redact(path)
+    name = name_of(path)
     try:
         header, pixels = _decoded(path, mask._reading, findings)
     except BadSample as error:
@@ -90,8 +89,8 @@ def _distinct(pixels: np.ndarray) -> tuple[float, ...]:
 
 
 def _check_objects(dataset: DetectionDataset, index: int, size: Size | None) -> Iterator[Finding]:
-    objects, image = dataset._objects, redact(dataset.images[index])
-    source, stated = redact(dataset._sources[index]), objects.size(index)
+    objects, image = dataset._objects, name_of(dataset.images[index])
+    source, stated = name_of(dataset._sources[index]), objects.size(index)
     if size and stated and stated != size:
         hint = " Check its EXIF orientation." if stated == size[::-1] else ""
         problem = f"the image has size {size}, but {source} states {stated} (height, width).{hint}"

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from gpuaug.datasets import pairing, segmentation
+from gpuaug.datasets import pairing, segmentation, yolo
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.coco import dataset as coco
 from gpuaug.datasets.findings import fault
@@ -17,8 +17,6 @@ from gpuaug.datasets.lists.dataset import ImageList
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.voc import Voc
-from gpuaug.datasets.yolo import config as yolo_config
-from gpuaug.datasets.yolo.dataset import NOT_LABELS, Yolo
 from gpuaug.storage import exists, read_bytes
 
 LAYOUTS = ("images", "classes", "list", "segmentation", "cityscapes", "coco", "voc", "yolo")
@@ -55,7 +53,7 @@ def detect(path: str, second: str | None = None) -> str:
 def _layout_of_file(name: str) -> str | None:
     if files.has_extension(name, ".json"):
         return "coco"
-    if files.has_extension(name, *yolo_config.ENDINGS):
+    if files.has_extension(name, *yolo.CONFIG_ENDINGS):
         return "yolo"
     if files.has_extension(name, *_LIST_EXTENSIONS):
         return "list"
@@ -65,7 +63,7 @@ def _layout_of_file(name: str) -> str | None:
 def _layout_of_folder(root: str, names: list[str]) -> str:
     images = list(filter(files.is_image_name, names))
     stems = set(map(_stem, images))
-    partners = [name for name in names if _stem(name) in stems and not NOT_LABELS.search(name)]
+    partners = [name for name in names if _stem(name) in stems and not yolo.NOT_LABELS.search(name)]
     if any(name.endswith("_leftImg8bit.png") for name in images) and any("gt" in n for n in images):
         return "cityscapes"
     if any(files.has_extension(name, ".xml") for name in partners):
@@ -124,9 +122,9 @@ def parts(
             yield partial(coco.Coco, path, file, **options)
     elif layout == "yolo":
         config = second if second and _layout_of_file(path) is None else path
-        splits: list[str | None] = [*yolo_config.find_config(config).splits]
+        splits: list[str | None] = [*yolo.find_config(config).splits]
         for split in splits or [None]:
-            yield partial(Yolo, config, split, **options)
+            yield partial(yolo.Yolo, config, split, **options)
     elif layout == "cityscapes":
         for split in _cityscapes_splits(path) or ["train"]:
             yield partial(segmentation.Cityscapes, path, split, **options)

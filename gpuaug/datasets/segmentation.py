@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -22,7 +23,7 @@ MASK_FOLDERS = (
     "segmentations",
 )  # fmt: skip
 _NOT_MASKS = re.compile(
-    r"im(?:a?g)|rgb|depth|disp|normal|thermal|infra|^n?ir$|thumb|vi[sz]|preview|overlay|pred|test",
+    r"ima?g|rgb|depth|disp|normal|thermal|infra|^n?ir$|thumb|vi[sz]|preview|overlay|pred|test",
     re.IGNORECASE,
 )
 IGNORED = 255
@@ -95,13 +96,12 @@ def _folders(root: str, masks: str | None, split: str | None) -> _Folders:
         return whole
     for name in files.split_names(split):
         images, labels = (files.first_existing(folder, [name]) for folder in whole[:2])
+        if images and images == labels:
+            return _inside(images)
         if images and labels:
-            return (
-                whole._replace(images=images, masks=labels) if images != labels else _inside(images)
-            )
-    source = pairing.split_file(
-        root if masks is None else files.parent(root), split, "Segmentation"
-    )
+            return whole._replace(images=images, masks=labels)
+    above = root if masks is None else files.parent(root)
+    source = pairing.split_file(above, split, "Segmentation")
     if source is None:
         raise fault(f"there is no folder or list for the split {split!r}. Check its name.", root)
     return whole._replace(split_file=source)
@@ -117,15 +117,13 @@ def _inside(root: str) -> _Folders:
 
 def _report_rivals(folders: _Folders, images: list[str]) -> None:
     """Masks were chosen by their folder's name. Say which other folders would pair as well."""
-    if folders.chosen_in is None or "/SegmentationClass" in folders.masks:
+    if (root := folders.chosen_in) is None or "/SegmentationClass" in folders.masks:
         return
-    taken = [
-        path[len(folders.chosen_in) :].strip("/").lower().split("/")[0] for path in folders[:2]
-    ]
+    taken = [path.removeprefix(f"{root}/").lower().partition("/")[0] for path in folders[:2]]
     wanted, rivals = _bare_names(images), []
-    for name in files.visible_folders(folders.chosen_in):
+    for name in files.visible_folders(root):
         if name.lower() not in (*taken, *files.SPLITS) and not _NOT_MASKS.search(name):
-            found = filter(files.is_image_name, files.visible_files(f"{folders.chosen_in}/{name}"))
+            found = filter(files.is_image_name, files.visible_files(f"{root}/{name}"))
             rivals += [name] * (2 * len(wanted & _bare_names(list(found))) >= len(wanted))
     problem = (
         f"these are taken for the masks, but the folders {rivals} pair with the images too. Name "
@@ -183,13 +181,10 @@ def _suffix_rules(suffix: str) -> list[tuple[pairing.Key, pairing.Key]]:
     def stem(name: str) -> str:
         return (name if name.endswith(suffix) else files.without_extension(name))[: -len(suffix)]
 
-    return [
-        (files.without_extension, stem),
-        (
-            pairing.without_image_word,
-            lambda name: pairing.loose_name(f"{stem(name)}.png").rstrip("_-. "),
-        ),
-    ]
+    def loose_stem(name: str) -> str:
+        return pairing.loose_name(f"{stem(name)}.png").rstrip("_-. ")
+
+    return [(files.without_extension, stem), (pairing.without_image_word, loose_stem)]
 
 
 class Cityscapes(SegmentationFolder):
@@ -203,10 +198,8 @@ class Cityscapes(SegmentationFolder):
         self, root: files.PathLike, split: str = "train", **options: Unpack[Options]
     ) -> None:
         root = files.dataset_root(root)
-        images = _cityscapes_folder(root, split, "leftImg8bit")
-        masks = _cityscapes_folder(root, split, "gtFine") or _cityscapes_folder(
-            root, split, "gtCoarse"
-        )
+        folder = partial(_cityscapes_folder, root, split)
+        images, masks = folder("leftImg8bit"), folder("gtFine") or folder("gtCoarse")
         if not (images and masks):
             raise fault(
                 f"found no leftImg8bit/{split} and gtFine/{split} here. Give the folder that holds "

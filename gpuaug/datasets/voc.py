@@ -93,7 +93,8 @@ def _year_folder(root: str, year: str | int | None) -> str:
         return root
     found = [folder for name in names if (folder := files.first_existing(root, [name]))]
     if len(found) > 1 or (year and not found):
-        raise fault(f"found {found or 'no such year'}. Give one year's folder, or year=.", root)
+        years_found = shown(found) if found else "no such year"
+        raise fault(f"found {years_found}. Give one year's folder, or year=.", root)
     return found[0] if found else root
 
 

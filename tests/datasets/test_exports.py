@@ -292,3 +292,11 @@ def test_lvis_finds_each_image_in_its_own_folder(tmp_path):
         Coco(tmp_path / "val2017", source)
     coco_file(source, *urls[1:], key="coco_url")
     assert names_of(Coco(tmp_path / "val2017", source), tmp_path) == names[1:]
+
+
+def test_urls_that_meet_are_named_without_their_secrets(tmp_path):
+    picture(tmp_path / "a.jpg")
+    urls = [f"https://bo:pw123@host.invalid/a.jpg?sig=s456{n}" for n in range(2)]
+    with pytest.raises(ValueError, match="both lead to") as caught:
+        Coco(coco_file(tmp_path / "result.json", *urls))
+    assert not re.search("pw123|s456", str(caught.value))

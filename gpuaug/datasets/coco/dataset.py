@@ -19,7 +19,7 @@ from gpuaug.datasets.packed import Numbers, Packed, Paths, Texts
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.samples.annotations import Keypoints
-from gpuaug.storage.failures import redact
+from gpuaug.storage import name_of
 from gpuaug.storage.sources.reading import is_archive
 
 _POINT_BYTES = 12
@@ -89,7 +89,7 @@ class Coco(DetectionDataset):
         if self._shapes is not None:
             size = self._objects.size(index)
             assert size is not None
-            name = f"the masks of {redact(self.images[index])}"
+            name = f"the masks of {name_of(self.images[index])}"
             leaves["masks"] = drawn_masks([self._shapes[row] for row in in_file], size, name)
         if self._points is not None:
             length = self._point_count * _POINT_BYTES

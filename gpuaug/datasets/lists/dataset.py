@@ -58,7 +58,7 @@ class ImageList(FileDataset):
         **options: Unpack[Options],
     ) -> None:
         _check_arguments(labels, columns, delimiter)
-        self._source = source = files.as_name(list_file)
+        source = files.as_name(list_file)
         folders = (files.parent(source), ".") if root is None else (files.as_name(root),)
         resolver = Resolver(*folders, copies=root is not None)
         super().__init__(resolver.root, **options)
@@ -71,6 +71,9 @@ class ImageList(FileDataset):
             self.targets = self._targets(written, labels, classes, resolver)
         if not self.images:
             raise fault("no line names an image. Write one on each, as in 'cat/1.jpg 3'.", source)
+        if labels == "class" and classes is None and _seem_joined(self.classes):
+            problem = f"names such as {shown(max(self.classes, key=len))} are one class each."
+            report("ambiguous", [source], f"{problem} {_MULTI} If not, pass classes=[...].")
         self.root = resolver.root
         self.samples = self.imgs = Pairs(self.images, self.targets)
 
@@ -93,12 +96,7 @@ class ImageList(FileDataset):
             self._target_follows_image = True
             return Paths(map(resolver.resolve, written.texts))
         if kind == "class" or (kind == "text" and classes is not None):
-            is_told, (numbers, classes) = classes is not None, written.as_classes(classes)
-            if not is_told and _seem_joined(classes):
-                problem = (
-                    f"names such as {shown(max(classes, key=len))} are one class each. {_MULTI}"
-                )
-                report("ambiguous", [self._source], f"{problem} If not, pass classes=[...].")
+            numbers, classes = written.as_classes(classes)
         elif kind == "text":
             return written.texts
         else:
@@ -225,10 +223,8 @@ class Labels:
     def as_several_classes(self, classes: Sequence[str] | None) -> tuple[Packed, list[str]]:
         """Spaces part the names, unless a mark does anywhere, as in "No Finding|Mass"."""
         texts = set(self.texts)
-        mark = (
-            "[|;,]" if any(re.search("[|;,]", text) or "'" in text[:2] for text in texts) else " "
-        )
-        names = {text: _names_in(text, mark) for text in texts}
+        is_marked = any(re.search(r"[|;,]|^\['", text) for text in texts)
+        names = {text: _names_in(text, "[|;,]" if is_marked else " ") for text in texts}
         used = set().union(*names.values())
         numbers = class_numbers(sorted(used) if classes is None else classes)
         if all(map(_CLASS_ID.fullmatch, used)) and (classes is None or used - numbers.keys()):
@@ -264,10 +260,11 @@ def _names_in(text: str, mark: str) -> set[str]:
 
 
 def _seem_joined(classes: Sequence[str]) -> bool:
-    """Whether most classes hold another as a word, or several numbers."""
-    names, words = set(classes), [re.split("[ |;,]+", name) for name in classes]
-    joined = [w for w in words if w[1:] and (names.intersection(w) or "".join(w).isdecimal())]
-    return 2 * len(joined) >= len(names)
+    """Whether most classes are another with one more word, or are several numbers."""
+    sets = {frozenset(re.split("[ |;,]+", name)) for name in classes}
+    several = (words for words in sets if len(words) > 1)
+    joined = sum("".join(s).isdecimal() or any(s - {word} in sets for word in s) for s in several)
+    return 2 * joined >= len(sets) > 0
 
 
 def _words_of_numbers(text: str) -> list[str]:

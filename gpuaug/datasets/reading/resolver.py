@@ -63,10 +63,10 @@ class Resolver:
         if "://" not in written:
             return self.claim(self._match(written.replace("\\", "/")), written)
         if self._copies and "::" not in written and not written.startswith("file:"):
-            address, _, query = written.partition("?")
+            address, mark, query = written.partition("?")
             match = self._match(unquote(address))
             if match.prefix and found(match.path):
-                return self.claim(match._replace(prefix=match.prefix + query), written)
+                return self.claim(match._replace(prefix=match.prefix + mark + query), written)
         return written
 
     def claim(self, match: Match, written: str) -> str:

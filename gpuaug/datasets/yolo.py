@@ -1,4 +1,4 @@
-"""Objects in YOLO's text format."""
+"""Objects in YOLO's text format, and the settings and folders that say where they lie."""
 
 from __future__ import annotations
 
@@ -7,25 +7,39 @@ import posixpath
 import re
 from array import array
 from collections.abc import Container, Iterator, Sequence
-from typing import Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import pairing
-from gpuaug.datasets.base import Options, class_numbers
+from gpuaug.datasets.base import Options, class_name, class_numbers
 from gpuaug.datasets.detection import MOST_CLASSES, DetectionDataset, Objects, starts_of
-from gpuaug.datasets.findings import fault, reading, report, shown
+from gpuaug.datasets.findings import collecting, fault, naming, reading, report, shown
 from gpuaug.datasets.lists.cells import unquoted
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
-from gpuaug.datasets.reading.resolver import Resolver
-from gpuaug.datasets.reading.text import lines_in, lines_of, number, whole_number
-from gpuaug.datasets.yolo.config import Config, find_config, of_split
-from gpuaug.storage import exists
+from gpuaug.datasets.reading.resolver import Match, Resolver, found
+from gpuaug.datasets.reading.text import lines_in, lines_of, number, parse_yaml, whole_number
+from gpuaug.storage import exists, read_bytes
 
 NOT_LABELS = re.compile(rf"(?i)(?:^|/)(?:classes|readme[^/]*|{'|'.join(files.SPLITS)})\.txt$")
 _FOR_POSES = "For poses, put kpt_shape, such as [17, 3], in the dataset's YAML file."
+CONFIG_ENDINGS = (".yaml", ".yml", ".data")
+_USUAL_CONFIGS = ("data.yaml", "dataset.yaml", "config.yaml", "data.yml", "dataset.yml")
+_NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names", "classes.names")
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+_PART = re.compile(rf"images|(?:obj_)?(?:{'|'.join(files.SPLITS)})(?:\d*|_data)", re.IGNORECASE)
+
+Splits = dict[str, list[str]]
+"""Each split's folders or lists of images."""
+
+
+class Config(NamedTuple):
+    root: str
+    splits: Splits
+    names: dict[int, str] | None
+    has_keypoints: bool = False
 
 
 class Yolo(DetectionDataset):
@@ -73,7 +87,7 @@ class Yolo(DetectionDataset):
 
 def _places(config: Config, split: str | None) -> tuple[str, list[str]]:
     """The split's name, and the folders or lists of images that make it up."""
-    if places := of_split(config.splits, split or "train"):
+    if places := _of_split(config.splits, split or "train"):
         return split or "train", places
     if split is None and len(config.splits) <= 1:
         whole = files.first_existing(config.root, ["images"]) or config.root
@@ -222,3 +236,144 @@ def _corners(values: list[float]) -> list[float]:
             "height."
         )
     return corners
+
+
+def find_config(path: str) -> Config:
+    if files.has_extension(path, *CONFIG_ENDINGS):
+        return _read_config(path)
+    sources = [usual] if (usual := files.first_existing(path, _USUAL_CONFIGS)) else _yamls(path)
+    if len(sources) > 1:
+        raise fault(f"there are several YAML files, {shown(sources)}. Give the one to use.", path)
+    if source := sources[0] if sources else files.first_existing(path, ["obj.data"]):
+        config = _read_config(source)
+        return config._replace(splits=config.splits or _split_folders(path))
+    above = _config_above(path)
+    return Config(path, _split_folders(path), *(above[2:] if above else [_listed_names(path)]))
+
+
+def _yamls(folder: str) -> list[str]:
+    names = files.own_files(folder)
+    return [f"{folder}/{name}" for name in names if files.has_extension(name, ".yaml", ".yml")]
+
+
+def _config_above(path: str) -> Config | None:
+    """One split's folder takes its class names and keypoints from the dataset that it is in."""
+    above = [files.parent(path), files.parent(files.parent(path))]
+    is_part = [_PART.fullmatch(posixpath.basename(folder)) for folder in (path, above[0])]
+    for folder in above if any(is_part) else ():
+        if source := files.first_existing(folder, _USUAL_CONFIGS):
+            return _read_config(source)
+    # Files of other names may be anything, and higher up they may be another dataset's.
+    for folder in above if is_part[1] else above[:1] if is_part[0] else ():
+        configs = {}
+        for source in [*_yamls(folder), *filter(found, [f"{folder}/obj.data"])]:
+            with collecting(), reading(source):
+                if (config := _read_config(source)).names or config.has_keypoints:
+                    configs[repr(config[2:])] = config
+        if len(configs) == 1:
+            return configs.popitem()[1]
+        problem = "the YAML files here differ, so none is used. Give one of them, and split=."
+        report("ambiguous", [folder] if configs else [], problem)
+    return None
+
+
+def _of_split(splits: Splits, split: str) -> list[str] | None:
+    return next((splits[name] for name in files.split_names(split) if name in splits), None)
+
+
+def _split_folders(root: str) -> Splits:
+    forms = ["images/{}", "{}/images", "{}"]
+    # Beside an image of the same name, train.txt is its label file.
+    if files.first_existing(root, _cased("train", "{}.txt")) and not Resolver(root).search("train"):
+        forms.append("{}.txt")
+    places = {
+        split: files.first_existing(root, _cased(split, *forms, "obj_{}_data"))
+        for split in (*files.SPLITS, "train2017", "val2017")
+    }
+    return {split.removesuffix("2017"): [place] for split, place in places.items() if place}
+
+
+def _cased(split: str, *forms: str) -> list[str]:
+    return [form.format(name) for form in forms for name in (split, split.capitalize())]
+
+
+def _listed_names(root: str, source: str | None = None) -> dict[int, str] | None:
+    source = source or files.first_existing(root, _NAME_FILES)
+    if source is None:
+        return None
+    with naming(source):
+        return dict(enumerate(filter(None, (class_name(text) for _, text in lines_of(source)))))
+
+
+def _read_config(source: str) -> Config:
+    folder, is_darknet = files.parent(source), files.has_extension(source, ".data")
+    with naming(source):
+        if is_darknet:
+            pairs = (text.partition("=") for _, text in lines_of(source))
+            document = {key.strip(): value.strip() for key, _, value in pairs}
+        elif not isinstance(document := parse_yaml(read_bytes(source)), dict):
+            raise BadSample("this holds no settings. Write train:, val: and names: in it.")
+        settings = {key.lower(): value for key, value in document.items() if value not in _NULLS}
+        bases = [files.join(folder, path) for path in _paths(settings, "path")] + [folder]
+        splits = _splits(settings, bases)
+        if not is_darknet:
+            names = _names(settings) or _listed_names(folder)
+            return Config(folder, splits, names, "kpt_shape" in settings)
+    # Darknet's file is copied from project to project, and often names lists that were never made.
+    splits = {split: places for split, places in splits.items() if all(map(found, places))}
+    splits |= {
+        k: places for k, places in _split_folders(folder).items() if not _of_split(splits, k)
+    }
+    listed = Resolver(folder).search("".join(_paths(settings, "names")), found)
+    return Config(folder, splits, _listed_names(folder, listed.path if listed else None))
+
+
+def _paths(settings: dict[str, Any], key: str) -> list[str]:
+    value = settings.get(key, [])
+    paths = value if isinstance(value, list) else [value]
+    if not all(isinstance(path, str) for path in paths):
+        raise BadSample(f"{key}: must be a path or a list of paths. Mend it.")
+    return [files.as_name(path.strip().replace("\\", "/")) for path in paths]
+
+
+def _splits(settings: dict[str, Any], bases: list[str]) -> Splits:
+    """Where each split lies. A path that cannot be told is kept, for its split to report."""
+    written = {split: paths for split in files.SPLITS if (paths := _paths(settings, split))}
+    resolver = Resolver(*bases)
+    matches = {
+        path: match
+        for paths in written.values()
+        for path in paths
+        if not ("://" in path and found(path)) and (match := resolver.search(path, found))
+    }
+    splits = {}
+    for split, paths in written.items():
+        unclear = [p for p in paths if p in matches and _meets(matches[p], *matches.values())]
+        own = _of_split(_split_folders(bases[-1]), split) if unclear == paths else None
+        splits[split] = own or [
+            matches[p].path if p in matches and p not in unclear else files.join(bases[0], p)
+            for p in paths
+        ]
+    return splits
+
+
+def _meets(match: Match, *others: Match) -> bool:
+    """Whether shortening has put it in, or around, a folder that was apart from it."""
+    return bool(match.dropped) and any(
+        other.dropped != match.dropped and (f"{a.path}/".startswith(f"{b.path}/"))
+        for other in others
+        for a, b in ((match, other), (other, match))
+    )
+
+
+def _names(settings: dict[str, Any]) -> dict[int, str] | None:
+    listed = settings.get("names")
+    count = whole_number(settings["nc"], "nc") if isinstance(settings.get("nc"), str) else None
+    if listed is None:
+        return None if count is None else {at: str(at) for at in range(min(count, 2**17))}
+    listed = dict(enumerate(listed)) if isinstance(listed, list) else listed
+    if not (isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
+        raise BadSample("names: must be a list of names, or map each number to one. Mend it.")
+    if count not in (None, len(listed)):
+        raise BadSample(f"nc is {shown(count)}, but there are {len(listed)} names. Mend either.")
+    return {whole_number(key, "a key of names"): class_name(name) for key, name in listed.items()}

@@ -1,1 +1,0 @@
-"""YOLO's labels and configuration."""
