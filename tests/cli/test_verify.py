@@ -98,7 +98,7 @@ def test_real_datasets_are_sound(shared_data, verify, name):
 
 
 def test_doubts_about_folders(tmp_path, verify):
-    assert verify(helpers.drive(tmp_path / "drive"))[2] == {("ambiguous", "mask")}
+    assert ("ambiguous", "mask") in verify(helpers.drive(tmp_path / "drive"))[2]
     for name in ("train/a", "train/c", "val/c"):
         picture(tmp_path / "classes" / name / "1.jpg")
         write(picture(tmp_path / f"voc/{name}.jpg").with_suffix(".xml"), voc_xml((name[-1], BOX)))

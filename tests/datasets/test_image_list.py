@@ -1,4 +1,7 @@
+import functools
+import http.server
 import pickle
+import threading
 import tracemalloc
 
 import numpy as np
@@ -292,3 +295,21 @@ def test_quoted_lines_hold_no_secret(tmp_path, rest):
         read(tmp_path, f"a.jpg,1\nb.jpg,1\n{url}{rest}")
     shown = str(caught.value) + repr(ImageList(write(tmp_path / "l", url)).samples)
     assert ("pw123" in shown, "s456" in shown, "host.invalid" in shown) == (False, False, True)
+
+
+def test_ids_on_a_server_that_lists_no_folder(tmp_path):
+    class Unlisted(http.server.SimpleHTTPRequestHandler):
+        def list_directory(self, path):
+            self.send_error(404)
+
+    write(tmp_path / "00ab.png")
+    write(tmp_path / "l.csv", "id_code,diagnosis\n00ab,4\n11cd,0")
+    handler = functools.partial(Unlisted, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            samples = ImageList(f"{url}/l.csv").samples
+        finally:
+            server.shutdown()
+    assert samples == [(f"{url}/00ab.png", 4), (f"{url}/11cd.png", 0)]
