@@ -31,7 +31,11 @@ def collecting(source: str = "") -> Iterator[list[Finding]]:
         yield findings
     finally:
         _collected.reset(token)
-        findings[:] = [each._replace(file=each.file or name_of(source)) for each in findings]
+        name = name_of(source)
+        findings[:] = [
+            Finding(kind, file or name, message.removeprefix(f"{name}: "))
+            for kind, file, message in findings
+        ]
 
 
 def fault(problem: str, source: str) -> BadSample:
