@@ -6,9 +6,10 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, GpuaugWarning, StorageFailure
+from gpuaug.storage import name_of
 from gpuaug.storage.failures import redact
 
 
@@ -22,23 +23,29 @@ _collected: ContextVar[list[Finding] | None] = ContextVar("findings", default=No
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[Finding]]:
+def collecting(source: str = "") -> Iterator[list[Finding]]:
+    """The findings of the block. Those that name no file are put down to `source`."""
     findings: list[Finding] = []
     token = _collected.set(findings)
     try:
         yield findings
     finally:
         _collected.reset(token)
+        name = name_of(source)
+        findings[:] = [
+            Finding(kind, file or name, message.removeprefix(f"{name}: "))
+            for kind, file, message in findings
+        ]
 
 
-def fault(problem: str, source: str, line: int | None = None) -> BadSample:
+def fault(problem: str, source: str) -> BadSample:
     """The error for a file or folder that cannot be used as it is."""
-    return BadSample(f"line {line}: {problem}" if line else problem, redact(source))
+    return BadSample(problem, name_of(source))
 
 
 def shown(value: object) -> str:
-    """A value from a file, quoted and short enough for a message."""
-    text = repr(value)
+    """A value from a file, quoted, free of secrets and short enough for a message."""
+    text = repr(redact(value)) if isinstance(value, str) else redact(repr(value))
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
@@ -48,7 +55,7 @@ def naming(source: str) -> Iterator[None]:
     try:
         yield
     except BadSample as error:
-        error.source = error.source or redact(source)
+        error.source = error.source or name_of(source)
         raise
 
 
@@ -56,20 +63,20 @@ def naming(source: str) -> Iterator[None]:
 def reading(source: str) -> Iterator[None]:
     """As `naming`. While collecting, note the error and go on after the block."""
     try:
-        yield
+        with naming(source):
+            yield
     except BadSample as error:
-        error.source = error.source or redact(source)
         findings = _collected.get()
         if findings is None or isinstance(error, StorageFailure):
             raise
-        findings.append(Finding("annotation", error.source, error.problem))
+        findings.append(Finding("annotation", str(error.source), error.problem))
 
 
 def report(kind: str, files: Sequence[str], problem: str, *, fatal: bool = False) -> None:
     """Say that each of `files`, if there are any, has `problem`."""
     findings = _collected.get()
     if findings is not None:
-        findings += [Finding(kind, redact(file), problem) for file in files]
+        findings += [Finding(kind, name_of(file), problem) for file in files]
     elif files:
         others = f" The same goes for {len(files) - 1:,} more." if len(files) > 1 else ""
         error = fault(problem + others, files[0])
@@ -82,3 +89,19 @@ def advise(problem: str, source: str) -> None:
     """Warn about a call that is probably not what was meant, though the files are sound."""
     if _collected.get() is None:
         warnings.warn(str(fault(problem, source)), GpuaugWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[None]:
+    """Make findings of the warnings of other layers, on every thread that is collecting."""
+
+    def note(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        findings = _collected.get()
+        if findings is None or not issubclass(category, GpuaugWarning):
+            show(message, category, *place, **more)
+        else:
+            findings.append(Finding("warning", "", str(message)))
+
+    with warnings.catch_warnings(action="always", category=GpuaugWarning):
+        show, warnings.showwarning = warnings.showwarning, note
+        yield
