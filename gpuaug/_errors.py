@@ -5,14 +5,16 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from gpuaug._redaction import name_of, redact
+
 
 class SampleError(RuntimeError):
     """A sample cannot be loaded. `index` is its dataset index, and `source` its file, if any."""
 
     def __init__(self, message: str, index: Any = None, source: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(redact(message))
         self.index = index
-        self.source = source
+        self.source = source and name_of(source)
 
 
 class StallError(RuntimeError):
@@ -30,12 +32,12 @@ class BadSample(ValueError):
     """
 
     def __init__(self, problem: str, source: str | None = None) -> None:
-        super().__init__(problem)
-        self.problem = problem
-        self.source = source
+        self.problem = redact(problem)
+        super().__init__(self.problem)
+        self.source = source and name_of(source)
 
     def __str__(self) -> str:
-        return f"{self.source}: {self.problem}" if self.source else self.problem
+        return f"{name_of(self.source)}: {self.problem}" if self.source else self.problem
 
 
 class StorageFailure(BadSample):
@@ -56,5 +58,6 @@ _already_said: set[str] = set()
 def warn_once(message: str, key: str | None = None) -> None:
     """Warn once per process for each `key`, which by default is the message."""
     if (key or message) not in _already_said:
+        # In this order, a warning that a filter makes an error is not lost when its table is split.
+        warnings.warn(redact(message), GpuaugWarning, stacklevel=3)
         _already_said.add(key or message)
-        warnings.warn(message, GpuaugWarning, stacklevel=3)

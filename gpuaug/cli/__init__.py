@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gpuaug import __version__
 from gpuaug._errors import BadSample, SampleError
-from gpuaug.storage.redaction import redact
+from gpuaug._redaction import redact
 
 _COMMANDS = ("check", "bench", "verify", "cache")
 

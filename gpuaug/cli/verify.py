@@ -22,6 +22,7 @@ from gpuaug.datasets.inspection import MaskIds, inspect
 from gpuaug.datasets.lists.dataset import KINDS
 from gpuaug.datasets.reading import files
 from gpuaug.storage import name_of
+from gpuaug.storage.sources.archives import ArchiveWarning
 
 _MOST_SHOWN = 20
 
@@ -50,8 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with collecting_warnings():
             warnings.filterwarnings("ignore", ".*mask.*JPEG", GpuaugWarning)  # It is in the report.
+            warnings.simplefilter("error", ArchiveWarning)
             report = _verify(arguments)
-    except BadSample as error:
+    except (BadSample, ArchiveWarning) as error:
         print(_printable(f"gpuaug verify: {error}"), file=sys.stderr)
         return 2
     lines = [json.dumps(report, indent=2)] if arguments.json else map(_printable, _lines(report))

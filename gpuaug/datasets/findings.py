@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, GpuaugWarning, StorageFailure
+from gpuaug._redaction import redact
 from gpuaug.storage import name_of
-from gpuaug.storage.failures import redact
 
 
 class Finding(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaug.storage.failures import redact
+from gpuaug._redaction import redact
 
 
 class Packed(Sequence[Any]):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpuaug._errors import GpuaugWarning, SampleError
+from gpuaug._redaction import safe_cause
 from gpuaug.loader.batch import Batch
 from gpuaug.loader.failures import Failure
 from gpuaug.loader.resume.position import Position
@@ -81,7 +82,7 @@ class ErrorPolicy:
 
     def _skip_or_raise(self, failure: Failure, index: Any) -> None:
         if self._on_error == "raise" or not failure.is_skippable:
-            raise failure.error(index, _HINT * failure.is_skippable) from failure.cause
+            raise failure.error(index, _HINT * failure.is_skippable) from safe_cause(failure.cause)
         self._in_a_row += 1
         self._last = failure.error(index)
         self._skipped.add(self._last, "Skipped" if self._on_error == "skip" else "Replaced")

@@ -8,8 +8,8 @@ import traceback
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, Misuse, SampleError, StorageFailure
+from gpuaug._redaction import redact
 from gpuaug.samples.leaves import Leaf
-from gpuaug.storage.failures import redact
 
 DESCRIPTORS_REMEDY = (
     "The process ran out of file descriptors. Raise `ulimit -n`, lower num_workers, close the "

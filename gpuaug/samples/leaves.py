@@ -168,7 +168,7 @@ class PixelLeaf(Leaf):
         source = self._source
         if isinstance(source, bytes):
             return f"{type(self).__name__}(<{len(source)} bytes>)"
-        return f"{type(self).__name__}({source.name if isinstance(source, InMemory) else source!r})"
+        return f"{type(self).__name__}({self._name()!r})"
 
 
 def _job(programs: Programs, track: Track, dtype: torch.dtype, results: Results) -> Job:

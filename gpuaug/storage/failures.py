@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpuaug._errors import BadSample, StorageFailure
+from gpuaug._redaction import name_of, redact, safe_cause
 from gpuaug.codecs.limits import limits
-from gpuaug.storage.redaction import name_of, safe_cause
-from gpuaug.storage.redaction import redact as redact
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from gpuaug._errors import StorageFailure
-from gpuaug.storage.redaction import name_of
+from gpuaug._redaction import name_of
 from gpuaug.storage.sources.reading import close_idle_connections
 
 MOST_BYTES_AHEAD = 256 << 20

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from gpuaug._errors import StorageFailure
+from gpuaug._redaction import name_of as name_of
 from gpuaug.codecs.types import Opened, Reading, Source
 from gpuaug.storage.cache.disk import DiskCache
 from gpuaug.storage.cache.pixels import Candidate, PixelCache, keeps_pixels, key_of
 from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, is_on
 from gpuaug.storage.opened import EncodedImage
 from gpuaug.storage.read_ahead import ReadAhead, Ticket
-from gpuaug.storage.redaction import name_of as name_of
 from gpuaug.storage.sources.archives import distrust_archives
 from gpuaug.storage.sources.reading import read_bytes
 

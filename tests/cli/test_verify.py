@@ -132,3 +132,11 @@ def test_warnings_from_other_layers_are_problems(tmp_path, verify, monkeypatch, 
     monkeypatch.setattr(module, step, warning)
     names = ["set"] if module is files else ["a.jpg", "a.png", "c.jpg", "c.png"]
     assert verify(helpers.streets(tmp_path / "set"))[2] == {("warning", name) for name in names}
+
+
+def test_a_tar_that_is_cut_between_members_fails(tmp_path, capsys):
+    from tests.storage.test_archives import FOUR
+
+    (tmp_path / "a.tar").write_bytes(FOUR[:3072])
+    assert main(["verify", str(tmp_path / "a.tar")]) == 2
+    assert "incomplete" in capsys.readouterr().err

@@ -184,3 +184,15 @@ def test_an_array_beside_leaves_is_told_to_be_wrapped(order):
     samples = [image.transpose(2, 0, 1).astype(np.float32) for image in images]
     with pytest.raises(gpuaug.SampleError, match=r"Wrap that step's result in gpuaug\.Image"):
         load(samples)
+
+
+def test_a_dataset_that_yields_whole_batches_is_told_to_group_them():
+    def angles(wrap):
+        batch = [wrap(gpuaug.Image(noise(16, 16))) for _ in range(4)], torch.arange(4)
+        loader = gpuaug.DataLoader([batch], None, transform=T.RandomRotation(90), seed=0)
+        ((images, _),) = loader
+        return len({image.sum().item() for image in images})
+
+    assert angles(gpuaug.Group) == 4
+    with told("gpuaug.Group"):
+        assert angles(lambda image: image) == 1

@@ -4,8 +4,8 @@ import fsspec.config
 import pytest
 
 from gpuaug._errors import BadSample
+from gpuaug._redaction import redact, safe_cause
 from gpuaug.storage import name_of, read_bytes
-from gpuaug.storage.redaction import redact, safe_cause
 
 HIDDEN = {
     "https://me:p@ss@host/a@2x.jpg": "https://***@host/a@2x.jpg",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
+from gpuaug._redaction import safe_cause
 from gpuaug.backends.base import Backend
 from gpuaug.loader.failures import failure_of
 from gpuaug.loader.monitor.display import Text
@@ -66,7 +67,9 @@ def _one_sample(loader: DataLoader) -> Fetched | None:
         if not fetched.failures:
             return None if fetched.is_end else fetched
     if fetched is not None:
-        raise fetched.failures[0].error(fetched.indices[0]) from fetched.failures[0].cause
+        raise fetched.failures[0].error(fetched.indices[0]) from safe_cause(
+            fetched.failures[0].cause
+        )
     return None
 
 
@@ -80,7 +83,7 @@ def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
         planner = Planner(table, [0], [fetched.keys[0]], [files])
         jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
     except Exception as error:
-        raise failure_of(error, "a transform").error(index) from error
+        raise failure_of(error, "a transform").error(index) from safe_cause(error)
     threads = loader._session.recorder.threads
     yield f"The {backend.name} backend runs on {backend.device}, with {threads} thread(s)."
     if loader.transform is not None:

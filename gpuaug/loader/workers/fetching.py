@@ -13,6 +13,7 @@ from torch.utils import data
 from torch.utils.data import graph_settings
 
 from gpuaug._errors import BadSample, Misuse
+from gpuaug._redaction import safe_cause
 from gpuaug.loader.failures import Failure, failure_of
 from gpuaug.plan.draws import enter_scope, nested_scope
 from gpuaug.plan.rows import in_tables, picked
@@ -157,7 +158,7 @@ class Fetcher:
                 self.close()
                 break
             except Exception as error:  # A generator that has raised cannot go on.
-                raise failure_of(error, "__iter__").error(first + row) from error
+                raise failure_of(error, "__iter__").error(first + row) from safe_cause(error)
             self._streamed += 1
         fetched.is_end = not values or (self._options.drop_last and len(values) < len(keys))
         fetched.indices, fetched.keys = range(first, self._streamed), keys
@@ -184,6 +185,9 @@ class Fetcher:
 
         rows = [row for row in range(len(values)) if row not in fetched.failures]
         fetched.tables = in_tables(rows, table, fail)
+        if self._options.has_transform and not self._options.is_batched:
+            for each in fetched.tables:
+                each.mind_whole_batch()
 
     def _collate_unless_rendered(
         self, request: FetchRequest, fetched: Fetched, values: Any

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from gpuaug._errors import SampleError
+from gpuaug._redaction import redact
 from gpuaug.loader.failures import DESCRIPTORS_REMEDY, shortage_remedy
 from gpuaug.loader.workers.fetching import Fetched
 
@@ -68,7 +69,7 @@ def _portable(error: E, worker: int) -> E | RuntimeError:
             copy = pickle.loads(pickle.dumps(error))
         except Exception:
             copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.add_note(f"In worker {worker}:\n{text}")
+    copy.add_note(f"In worker {worker}:\n{redact(text)}")
     return copy
 
 

@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from gpuaug.storage.redaction import redact
+from gpuaug._redaction import redact
 
 Budget = int | float | str | bool | None
 

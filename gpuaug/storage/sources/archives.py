@@ -19,8 +19,8 @@ import zipfile
 import zlib
 
 from gpuaug._errors import GpuaugWarning, Misuse
+from gpuaug._redaction import name_of
 from gpuaug.storage.failures import check_size, cut_short
-from gpuaug.storage.redaction import name_of
 from gpuaug.storage.sources import Folder, Status, Volume, local
 from gpuaug.storage.sources.archive_index import (
     FOLDER,

@@ -13,9 +13,9 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 from gpuaug._errors import BadSample
+from gpuaug._redaction import name_of
 from gpuaug.codecs.limits import limits
 from gpuaug.storage.failures import IsADevice, Pause, persist
-from gpuaug.storage.redaction import name_of
 from gpuaug.storage.sources import Place, Volume, archives, local, remote
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuaug._errors import BadSample, Misuse
+from gpuaug._redaction import redact
 from gpuaug.storage.failures import check_size, cut_short
-from gpuaug.storage.redaction import redact
 from gpuaug.storage.sources import Folder, Status
 
 # What is read of a file on S3 before its size is held against the limit.
