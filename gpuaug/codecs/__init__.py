@@ -1,4 +1,4 @@
-"""Encoded bytes to pixels. Every fault is a `BadSample`, whose `source` the caller fills in."""
+"""Encoded bytes to pixels. A file's fault is a `BadSample`, whose `source` the caller fills in."""
 
 from gpuaug.codecs.formats import decode, read_header
 from gpuaug.codecs.modes import convert, pixel_format

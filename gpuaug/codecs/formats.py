@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
-from types import ModuleType
+import contextlib
+import warnings
+import zlib
 
-from gpuaug._errors import BadSample, Misuse, warn_once
+from gpuaug._errors import BadSample, GpuaugWarning, warn_once
 from gpuaug.codecs import jpeg, modes, npy, pillow, png, tiff
-from gpuaug.codecs.raster import check_size, damaged
+from gpuaug.codecs.limits import limits
+from gpuaug.codecs.raster import Damaged, Raster, check_size
 from gpuaug.codecs.types import Header, Patch, Reading, Window
 
 _OWN_MODULES = {"JPEG": jpeg, "PNG": png, "TIFF": tiff, "NPY": npy}
+_ALL_OR_NOTHING = ("WEBP", "AVIF", "JPEG2000", "ICO", "QOI")
 
 
-def read_header(data: bytes) -> Header:
-    """Describe an image without decoding it. An empty, truncated or oversized one is an error."""
-    codec = _codec_for(data)
-    try:
-        header = codec.read_header(data)
-    except BadSample:
-        raise
-    except Exception as error:  # Libraries raise every kind of exception at a damaged file.
-        name = next((name for name, own in _OWN_MODULES.items() if own is codec), "image")
-        raise _explained(name, error) from error
+def read_header(data: bytes, channel_axis: int | None = None) -> Header:
+    """Describe an image without decoding it. An empty or oversized one is an error."""
+    for codec in _OWN_MODULES.values():
+        if data.startswith(codec.SIGNATURES):
+            header = codec.read_header(data, channel_axis)
+            break
+    else:
+        header = pillow.read_header(data)
     if header is None:
         raise BadSample(_describe_unknown(data))
     check_size(header)
     return header
 
 
+def doubt(header: Header, reading: Reading) -> str:
+    """How the file may be meant otherwise than `reading` takes it, if at all."""
+    return header.doubt if header.format != "GIF" or modes.takes_indices(reading) else ""
+
+
 def decode(
-    data: bytes, header: Header, reading: Reading, window: Window | None = None, reduce: int = 1
+    data: bytes,
+    header: Header,
+    reading: Reading,
+    window: Window | None = None,
+    reduce: int = 1,
+    name: str = "<encoded bytes>",
 ) -> Patch:
     """Pixels that cover at least `window`, coarser than stored by at most `reduce`."""
     if reading.mode == "labels":
@@ -44,12 +56,26 @@ def decode(
     window = _inside(window, header)
     try:
         raster = _OWN_MODULES.get(header.format, pillow).decode(data, header, window, reduce)
-    except (BadSample, MemoryError):
-        raise
-    except Exception as error:
-        raise _explained(header.format, error) from error
+    except Damaged as error:
+        raster = _salvaged(data, header, error, name)
     pixels = modes.convert(raster.samples, reading, raster.palette, raster.cmyk)
     return Patch(pixels, raster.left, raster.top, raster.step, raster.step)
+
+
+def _salvaged(data: bytes, header: Header, error: Damaged, name: str) -> Raster:
+    """What is left of a file, if `limits.lenient` allows."""
+    if header.format in _ALL_OR_NOTHING:
+        raise error
+    if not limits.lenient:
+        remedy = "To load what can still be read, set gpuaug.limits.lenient = True."
+        raise Damaged(f"{error.problem} {remedy}") from error.__cause__
+    try:
+        raster = _OWN_MODULES.get(header.format, pillow).salvage(data, header)
+    except Damaged:
+        raise error from error.__cause__
+    said = f"{name}: {error.problem} It is loaded as it is, since gpuaug.limits.lenient is set."
+    warnings.warn(said, GpuaugWarning, stacklevel=1)
+    return raster
 
 
 def _inside(window: Window | None, header: Header) -> Window:
@@ -66,22 +92,6 @@ def _inside(window: Window | None, header: Header) -> Window:
     )
 
 
-def _codec_for(data: bytes) -> ModuleType:
-    for codec in _OWN_MODULES.values():
-        if data.startswith(codec.SIGNATURES):
-            return codec
-    return pillow
-
-
-def _explained(format_name: str, error: Exception) -> BadSample:
-    if isinstance(error, ImportError):  # The file may be sound, so it must not be skipped.
-        return Misuse(
-            f"this {format_name} file needs a package that cannot be imported ({error}). "
-            "Install gpuaug again, with its dependencies."
-        )
-    return damaged(format_name, str(error)[:200] or type(error).__name__)
-
-
 def _describe_unknown(data: bytes) -> str:
     if not data:
         return "the file is empty. Fetch it again, or remove it."
@@ -95,6 +105,12 @@ def _describe_unknown(data: bytes) -> str:
         return f"the file is {kind}, not an image, as after a failed download. Fetch it again."
     if data.startswith(b"\0\5\26\7"):
         return "the file is macOS metadata (a `._` file), not an image. Leave such files out."
+    head = data
+    with contextlib.suppress(zlib.error):  # NIfTI files are mostly gzipped.
+        head = zlib.decompressobj(wbits=31).decompress(data, 352)
+    for offset, marks, kind, array in _READ_ELSEWHERE:
+        if head.startswith(marks, offset):
+            return f"the file is {kind}, which gpuaug does not decode. Use gpuaug.Image({array})."
     for offset, signatures, kind in _UNSUPPORTED:
         if data.startswith(signatures, offset):
             return f"the file is {kind}, which gpuaug does not decode. Convert it to JPEG or PNG."
@@ -104,12 +120,17 @@ def _describe_unknown(data: bytes) -> str:
     )
 
 
+_NIFTI = "a NIfTI volume", "nibabel.load(path).get_fdata()[:, :, z]"
+_READ_ELSEWHERE = (
+    (0, (b"v/1\x01",), "an OpenEXR image", 'OpenEXR.File(path).channels()["RGB"].pixels'),
+    (128, (b"DICM",), "a DICOM image", "pydicom.dcmread(path).pixel_array"),
+    (344, (b"n+1\0", b"ni1\0"), *_NIFTI),
+    (4, (b"n+2\0", b"ni2\0"), *_NIFTI),
+)
 _UNSUPPORTED = (
     (4, (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"), "a HEIC image"),
     (4, (b"ftyp",), "a video"),
     (0, (b"\xff\x0a", b"\0\0\0\x0cJXL "), "a JPEG XL image"),
-    (0, (b"v/1\x01",), "an OpenEXR image"),
-    (128, (b"DICM",), "a DICOM image"),
     (0, (b"%PDF",), "a PDF document"),
     (0, (b"PK\3\4",), "a zip or .npz archive"),
     (0, (b"\x1f\x8b",), "gzip data"),

@@ -17,7 +17,7 @@ from numpy import ndarray
 from gpuaug._jit import address_for_c, helper, kernel
 from gpuaug.codecs import huffman_hook, native
 from gpuaug.codecs.native import LOW_32_BITS, address_of, call, load32, load64, store32, store64
-from gpuaug.codecs.raster import UINT8, Raster, damaged
+from gpuaug.codecs.raster import UINT8, Raster, damaged, explained
 from gpuaug.codecs.types import Header, Window
 
 # An `api` array holds these functions, our two handlers, a version and its struct size, and then
@@ -117,7 +117,7 @@ def decode(
     status, left, width = _decode(api, hook, np.frombuffer(data, UINT8), out, shape, step, window)
     if status == _FAILED:
         message = out[:_MESSAGE_BYTES].tobytes().partition(b"\0")[0]
-        raise damaged("JPEG", message.decode(errors="replace"))
+        raise explained("JPEG", ValueError(message.decode(errors="replace")))
     if status == _UNEXPECTED_SIZE:
         raise damaged("JPEG", "its headers disagree about its size")
     samples = ndarray((height, width, channels), UINT8, out)

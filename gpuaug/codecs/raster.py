@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import re
 import struct
-from functools import cache
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.limits import limits
 from gpuaug.codecs.types import Header
 
 UINT8, UINT16, FLOAT32 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32)
 ORIENTATION_TAG = 0x0112
 _SHORT, _LONG, _ENTRY_BYTES = 3, 4, 12
+_XMP_ORIENTATION = re.compile(rb"tiff:Orientation(?:=\"|='|>)(\d)")
+# What the libraries say, in exceptions of no special type, when the file is not at fault.
+_NO_MEMORY = re.compile("out of memory|insufficient memory|failed to allocate", re.IGNORECASE)
+_NO_DECODER = re.compile("not available|not installed|requires the 'imagecodecs'")
 
 
 class Raster(NamedTuple):
     """(H, W, C) samples as the file holds them, before a mode gives them a meaning.
 
-    With a `palette`, of one or three columns, the samples are its row numbers. `cmyk` marks inks.
-    `left`, `top` and `step` place the samples in the image, as in a `Patch`.
+    With a `palette`, the samples are its row numbers: it has three columns, or one for `levels`.
+    `cmyk` marks inks. `left`, `top` and `step` place the samples in the image, as in a `Patch`.
     """
 
     samples: np.ndarray
@@ -38,24 +44,10 @@ def colour_palette(triples: bytes) -> np.ndarray:
     return np.frombuffer(triples[:768].ljust(768, b"\0"), UINT8).reshape(256, 3)
 
 
-def grey_palette(bits: int) -> np.ndarray:
-    """The 8-bit levels of a grey of fewer bits, whose own values are a mask's ids."""
-    return np.linspace(0, 255, 2**bits).round().astype(UINT8)[:, None]
-
-
-def flat(samples: np.ndarray) -> np.ndarray:
-    """One read-only axis, so that a kernel is compiled for a single type of array."""
-    view = samples.ravel().view()
-    view.flags.writeable = False
-    return view
-
-
-@cache
-def lookups() -> ModuleType:
-    """The compiled look-ups, imported late because Numba is slow to load."""
-    from gpuaug.codecs import lookup
-
-    return lookup
+@lru_cache(maxsize=16)
+def levels(peak: int, dtype: np.dtype = UINT8) -> np.ndarray:
+    """The palette that shows 0 to `peak` in the range of `dtype`. Masks and depths go without."""
+    return np.rint(np.arange(peak + 1) / peak * np.iinfo(dtype).max).astype(dtype)[:, None]
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
@@ -68,7 +60,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def exif_orientation(data: bytes, start: int, end: int) -> int:
-    """1 to 8, from the TIFF structure in `data[start:end]`; 1 if it is missing or unreadable."""
+    """1 to 8, from the TIFF structure in `data[start:end]`; 0 if it is missing or unreadable."""
     order = "<" if data[start : start + 2] == b"II" else ">"
     try:
         directory = start + struct.unpack_from(order + "I", data, start + 4)[0]
@@ -81,11 +73,28 @@ def exif_orientation(data: bytes, start: int, end: int) -> int:
                 return valid_orientation(struct.unpack_from(layout, data, entry + 8)[0])
     except struct.error:  # Viewers show such a picture as it is stored.
         pass
-    return 1
+    return 0
+
+
+def xmp_orientation(xmp: bytes) -> int:
+    """It counts where EXIF gives none, as in Pillow."""
+    return valid_orientation(int(found[1])) if (found := _XMP_ORIENTATION.search(xmp)) else 1
 
 
 def valid_orientation(value: object) -> int:
     return int(value) if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def may_be_reversed(height: int, width: int, channels: int) -> bool:
+    """Whether the axis taken for channels could be a side: it is long, and not the odd one out."""
+    return channels > 4 and channels >= min(height, width) and not height == width != channels
+
+
+def axis_doubt(shape: tuple[int, ...], read_as: str) -> str:
+    return (
+        f"pixels of shape {shape} are read as {read_as}, which may not be meant. Say where the "
+        "channels are, with gpuaug.Image(..., channel_axis=0) for (C, H, W) or -1 for (H, W, C)."
+    )
 
 
 def check_size(header: Header) -> None:
@@ -99,14 +108,42 @@ def check_size(header: Header) -> None:
         raise limits._exceeded("max_decoded_bytes", f"the image would decode to {size:,} bytes")
 
 
-def damaged(format_name: str, reason: object) -> BadSample:
-    return BadSample(
+class Damaged(BadSample):
+    """A decoder's verdict on a file's bytes."""
+
+
+def explained(format_name: str, error: Exception) -> BaseException:
+    """What to raise for a decoding library's exception. Only its verdict on the bytes is damage."""
+    for cause in filter(None, (error.__cause__, error)):
+        if isinstance(cause, BadSample | MemoryError | Warning) or getattr(cause, "errno", None):
+            return cause
+        if isinstance(cause, ImportError) or _NO_DECODER.search(str(cause)):
+            return Misuse(
+                f"this {format_name} file needs a decoder that is missing ({cause}). Install "
+                "gpuaug's dependencies again, from PyPI, whose builds have every decoder."
+            )
+    message = str(error)[:200] or type(error).__name__
+    return MemoryError(message) if _NO_MEMORY.search(message) else damaged(format_name, message)
+
+
+@contextmanager
+def verdict_on(format_name: str) -> Iterator[None]:
+    """Around a library that raises every kind of exception at a damaged file, and no kernel."""
+    try:
+        yield
+    except Exception as error:
+        found = explained(format_name, error)
+        raise found from found.__cause__ if found in (error, error.__cause__) else error
+
+
+def damaged(format_name: str, reason: object) -> Damaged:
+    return Damaged(
         f"the {format_name} file is damaged ({reason}). Replace it with a sound copy, or remove it."
     )
 
 
-def truncated(format_name: str) -> BadSample:
-    return BadSample(
+def truncated(format_name: str) -> Damaged:
+    return Damaged(
         f"the {format_name} file is truncated, as after an interrupted copy or download. "
         "Fetch it again, or remove it."
     )

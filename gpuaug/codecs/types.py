@@ -16,27 +16,31 @@ Source = str | bytes
 Window = tuple[int, int, int, int]
 """Left, top, right and bottom in whole pixels, with right and bottom excluded."""
 
-Mode = Literal["RGB", "L", "unchanged", "labels"]
+Mode = Literal["RGB", "L", "unchanged", "labels", "depth"]
 
 
 class Reading(NamedTuple):
     """How a file becomes pixels. With the source, it keys the caches of decoded pixels.
 
     "labels" gives one channel of ids: `remap` holds pairs of an id or RGB triple and its new id,
-    and `threshold` makes 1 of the values above it and 0 of the rest.
+    and `threshold` makes 1 of the values above it and 0 of the rest. "depth" is "unchanged" with
+    no scaling of values. `channel_axis` is 0 or -1, for an array whose file does not say.
     """
 
     mode: Mode
     remap: tuple[tuple[Hashable, int], ...] | None = None
     threshold: float | None = None
+    channel_axis: int | None = None
 
 
 class Header(NamedTuple):
     """A file's description, in the stored frame: EXIF `orientation` (1 to 8) is not applied.
 
     `channels` and `dtype` are those of mode "unchanged". `plain_jpeg` marks an 8-bit,
-    Huffman-coded YCbCr or grey JPEG, which every JPEG decoder reads alike. `one_bit` marks a
-    black-and-white file, which is decoded as 0 and 255.
+    Huffman-coded YCbCr or grey JPEG, which every JPEG decoder reads alike. `is_cut` marks a JPEG
+    with no end marker. `one_bit` marks a black-and-white file, which is decoded as 0 and 255.
+    `channel_axis` is where an array's channels lie. `doubt` says how the file may be meant
+    otherwise than it is read.
     """
 
     format: str
@@ -46,7 +50,10 @@ class Header(NamedTuple):
     dtype: np.dtype
     orientation: int = 1
     plain_jpeg: bool = False
+    is_cut: bool = False
     one_bit: bool = False
+    channel_axis: int | None = None
+    doubt: str = ""
 
 
 class Patch(NamedTuple):

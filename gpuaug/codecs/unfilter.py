@@ -41,7 +41,7 @@ _LANES = ir.VectorType(I16, _ROWS * _BYTES_PER_ROW)
 _WORDS = ir.VectorType(I32, _ROWS)
 _BYTES = ir.VectorType(I8, _LANES.count)
 _HALF_LANES = ir.VectorType(I8, 2 * _LANES.count)
-_IDAT = int(np.frombuffer(b"IDAT", np.uint32)[0])
+_IDAT, _IEND = np.frombuffer(b"IDATIEND", np.uint32).tolist()
 
 
 def lines_bytes(row_bytes: int) -> int:
@@ -221,12 +221,14 @@ def _big_endian(at: int) -> int:
 
 @helper
 def _join_chunks(crc32: int, chunk: int, end: int, joined: int) -> int:
-    """Copy the IDAT chunks' contents together, and give their size, or -1 if one is damaged."""
+    """Copy the IDAT chunks' contents together, and give their size; -1 if damaged or unended."""
     size = 0
     while chunk + 12 <= end:
         length = _big_endian(chunk)
         if chunk + 12 + length > end:
             break
+        if native.load32(chunk + 4) == _IEND:
+            return size
         if native.load32(chunk + 4) == _IDAT:
             checksum = call(crc32, (0, chunk + 4, length + 4)) & native.LOW_32_BITS
             if checksum != _big_endian(chunk + 8 + length):
@@ -234,7 +236,7 @@ def _join_chunks(crc32: int, chunk: int, end: int, joined: int) -> int:
             copy(joined + size, chunk + 8, length)
             size += length
         chunk += 12 + length
-    return size
+    return -1
 
 
 @kernel

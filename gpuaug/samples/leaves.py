@@ -14,8 +14,9 @@ from torch.utils._pytree import register_pytree_node
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_of
-from gpuaug.plan.ops import Ops, PixelOp
-from gpuaug.plan.passes import Programs
+from gpuaug.plan.ops import Displace, Ops, PixelOp, Warp
+from gpuaug.plan.passes import BILINEAR, Programs
+from gpuaug.samples import sources
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.arrays.arraylike import ArrayLike, say_computed
 from gpuaug.samples.jobs import Job, Results, check_label_fits
@@ -30,6 +31,7 @@ _IMAGE_READINGS = {
     "unchanged": Reading("unchanged"),
 }
 _PLAIN_LABELS = Reading("labels")
+_DEPTH_READINGS = {None: Reading("depth"), "bilinear": Reading("depth"), "nearest": _PLAIN_LABELS}
 _MASK_DTYPES = (
     torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool,
     torch.float32, torch.float64, torch.float16, torch.bfloat16,
@@ -125,6 +127,8 @@ class PixelLeaf(Leaf):
     def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
         """Be `other`'s source under `reading`, with the steps that were recorded on it."""
         source = other._source
+        if other._reading.channel_axis is not None and not isinstance(source, InMemory):
+            reading = reading._replace(channel_axis=other._reading.channel_axis)
         if other._paletted is not None:
             source = in_memory(other._paletted, reading)
         elif isinstance(source, InMemory) and reading != other._reading:
@@ -184,15 +188,25 @@ class Image(ArrayLike, PixelLeaf):
 
     `source` is a path, URL, encoded bytes, Hugging Face `{bytes, path}` entry, PIL image, HW or
     HWC array, or CHW tensor. `mode` is "RGB", "L" or "unchanged"; by default files become RGB and
-    the rest keep their channels. `orient` applies EXIF orientation.
+    the rest keep their channels. `orient` applies EXIF orientation. `channel_axis`, 0 or -1, says
+    where the channels lie in an array, a tensor, an .npy file or a TIFF of several pages.
     """
 
     _kind = "image"
 
-    def __init__(self, source: Any, *, mode: str | None = None, orient: bool = True) -> None:
+    def __init__(
+        self,
+        source: Any,
+        *,
+        mode: str | None = None,
+        orient: bool = True,
+        channel_axis: int | None = None,
+    ) -> None:
         if mode is not None and mode not in _IMAGE_READINGS:
             raise ValueError(f"mode must be 'RGB', 'L' or 'unchanged', not {mode!r}.")
-        if not isinstance(source, PixelLeaf):
+        if channel_axis is not None:
+            self._read_along(source, mode, channel_axis)
+        elif not isinstance(source, PixelLeaf):
             file = as_file(source)
             self._reading = _IMAGE_READINGS[mode or ("unchanged" if file is None else "RGB")]
             self._source = in_memory(source, self._reading) if file is None else file
@@ -202,6 +216,16 @@ class Image(ArrayLike, PixelLeaf):
             self._read(np.asarray(source), _IMAGE_READINGS[mode or "unchanged"])
         if not orient:
             self._orient = False
+
+    def _read_along(self, source: Any, mode: str | None, axis: int) -> None:
+        if axis not in (0, 2, -1):
+            raise ValueError(f"channel_axis must be 0 or -1, not {axis!r}.")
+        if isinstance(source, Image) and source._history is None and as_file(source._source):
+            self._orient, mode = source._orient, mode or source._reading.mode
+            source = source._source
+        source = np.asarray(source) if isinstance(source, PixelLeaf) else source
+        reading = _IMAGE_READINGS[mode or ("unchanged" if as_file(source) is None else "RGB")]
+        self._read(source, reading._replace(channel_axis=-1 if axis else 0))
 
     def _likeness(self) -> Hashable:
         return type(self), self._orient
@@ -366,34 +390,61 @@ class Masks(PixelLeaf):
 
 
 class Depth(PixelLeaf):
-    """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32."""
+    """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32.
+
+    `interpolation` is "nearest", which keeps holes apart from depths, or "bilinear", which blends
+    as the transforms do. The default is the latter, with a warning if it blends a hole or the fill.
+    """
 
     _kind = "map"
     _fill: float
+    _interpolation: str | None
 
-    def __init__(self, source: Any, *, fill: float = 0.0) -> None:
-        self._fill = float(fill or (source._fill if isinstance(source, Depth) else 0))
+    def __init__(self, source: Any, *, fill: float = 0.0, interpolation: str | None = None) -> None:
+        if isinstance(source, Depth):
+            fill, interpolation = fill or source._fill, interpolation or source._interpolation
+        if interpolation not in _DEPTH_READINGS:
+            raise ValueError(
+                f"interpolation must be 'nearest' or 'bilinear', not {interpolation!r}."
+            )
+        self._fill, self._interpolation = float(fill), interpolation
         source = source._as_map(labels=False) if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):
-            self._take_over(source, _IMAGE_READINGS["unchanged"])
+            self._take_over(source, _DEPTH_READINGS[interpolation])
         else:
-            self._read(source, _IMAGE_READINGS["unchanged"])
+            self._read(source, _DEPTH_READINGS[interpolation])
 
     def _likeness(self) -> Hashable:
-        return Depth, self._orient, repr(self._fill)  # A NaN equals nothing.
+        return Depth, self._orient, repr(self._fill), self._interpolation  # A NaN equals nothing.
 
     def _look(self) -> tuple[Any, ...]:
         return ("depth",)
 
     def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
-        if (channels := _channels(track)).max() > 1:
+        if (channels := np.array([each.header.channels for each in track.sources])).max() > 1:
             raise BadSample(
                 f"a depth map has one channel, but this has {channels[0]}. Decode its colours to "
                 "distances first, or load it as a gpuaug.Image.",
                 track.sources[0].name,
             )
-        programs = fuse_maps(track.ops, track.start, channels, self._fill, labels=False)
-        return _job(programs, track, torch.float32, results)
+        is_nearest = self._interpolation == "nearest"
+        ops = [(rows, _with_depth_fill(op)) for rows, op in track.ops] if is_nearest else track.ops
+        programs = fuse_maps(ops, track.start, channels, self._fill, labels=is_nearest)
+        job, passes = _job(programs, track, torch.float32, results), programs.passes
+        blends = passes.filter.any() or (passes.sampling >= BILINEAR).any() or programs.steps
+        if self._interpolation is None and blends:
+            # A border that runs along the pixels' edges is not blended.
+            to_frame, bounds, _ = passes.borders
+            if programs.steps or (to_frame.round(6) % 1).any() or (bounds.round(6) % 1).any():
+                sources.warn_of_blended_depth("the fill at its edges")
+            job.sources = [sources.WatchedForHoles(source, self._fill) for source in job.sources]
+        return job
+
+
+def _with_depth_fill(op: Any) -> Any:
+    """Nearest sampling takes a step's fill for masks."""
+    has_fill = isinstance(op, Warp | Displace) and op.fill is not None
+    return op._replace(fill=op.fill._replace(mask=op.fill.depth)) if has_fill else op
 
 
 class Group:

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from gpuaug import codecs
-from gpuaug._errors import BadSample
-from gpuaug.codecs.types import Header, Patch, Reading, Source, Window
+from gpuaug._errors import BadSample, warn_once
+from gpuaug.codecs import modes, pillow, raster
+from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
 
 _MOST_USUAL_CHANNELS = 16
 _ARRAYS = (np.ndarray, torch.Tensor)
@@ -54,6 +55,31 @@ class SomeChannels(InMemory):
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         patch = self._whole.patch(window)
         return patch._replace(pixels=np.asarray(patch.pixels).compress(self._keep, 2))
+
+
+class WatchedForHoles:
+    """A depth map that is to be blended, and that warns if it turns out to have holes."""
+
+    def __init__(self, source: Opened, fill: float) -> None:
+        self._source, self._holes = source, {0, fill}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        patch = self._source.patch(window, reduce)
+        # Pixels in the device cache could be looked at only after a wait.
+        if isinstance(patch.pixels, np.ndarray) and any(x in patch.pixels for x in self._holes):
+            warn_of_blended_depth(f"the holes in {self.name}")
+        return patch
+
+
+def warn_of_blended_depth(what: str) -> None:
+    warn_once(
+        f"Resampling a depth map blends {what} with the depths beside them, which invents "
+        'distances. Pass Depth(..., interpolation="nearest"), or "bilinear" to keep the blend.',
+        key="blended depth",
+    )
 
 
 def is_pil_image(value: object) -> bool:
@@ -97,6 +123,8 @@ def in_memory(source: Any, reading: Reading) -> InMemory:
 
 def _from_pil(image: Any, reading: Reading) -> InMemory:
     name = str(getattr(image, "filename", "") or "<PIL image>")
+    if (doubt := pillow.palette_doubt(image)) and modes.takes_indices(reading):
+        warn_once(f"{name}: {doubt}", key="doubt about GIF")
     try:
         return InMemory(codecs.from_pil(image, reading), name, codecs.pil_orientation(image))
     except BadSample as error:
@@ -121,12 +149,20 @@ def _channels_last(pixels: np.ndarray, reading: Reading, is_tensor: bool) -> np.
     if len(shape) == 2:
         return pixels[..., None]
     other, middle, channels = shape
-    if is_tensor or (other == 1 and channels > 4 and reading.mode == "labels"):
+    is_map = reading.mode in ("labels", "depth")
+    is_first = is_tensor or (is_map and other == 1 and channels > 4)
+    if is_first if reading.channel_axis is None else reading.channel_axis == 0:
         pixels, channels, other = pixels.transpose(1, 2, 0), other, channels
+    if channels <= 4 or reading.channel_axis is not None:
+        return pixels
     if channels > _MOST_USUAL_CHANNELS and other in (1, 3) and middle > 4:
         raise BadSample(
-            f"pixels of shape {shape} would have {channels} channels: an array is "
-            "read as (H, W, C) and a tensor as (C, H, W). Pass "
-            + ("tensor.numpy() instead." if is_tensor else "torch.from_numpy(array) instead.")
+            f"pixels of shape {shape} would have {channels} channels: an array is read as "
+            "(H, W, C) and a tensor as (C, H, W). Pass "
+            + ("tensor.numpy()" if is_tensor else "torch.from_numpy(array)")
+            + " instead, or give gpuaug.Image a channel_axis."
         )
+    if reading.mode == "unchanged" and raster.may_be_reversed(other, middle, channels):
+        doubt = raster.axis_doubt(shape, "(C, H, W)" if is_tensor else "(H, W, C)")
+        warn_once(f"In {'a tensor' if is_tensor else 'an array'}, {doubt}", key="doubt about axes")
     return pixels

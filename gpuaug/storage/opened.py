@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from gpuaug import codecs
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, warn_once
+from gpuaug.codecs.formats import doubt
+from gpuaug.codecs.limits import limits
 from gpuaug.codecs.types import Header, Patch, Reading, Window
 
 
@@ -17,21 +19,24 @@ class EncodedImage:
 
     def __init__(self, name: str, data: bytes, reading: Reading) -> None:
         self.name = name
-        self.encoded: bytes | None = data
+        # A backend's own decoder would not say which files have lost pixels.
+        self.encoded = None if limits.lenient else data
         self._data = data
         self._reading = reading
         try:
-            self.header: Header = codecs.read_header(data)
+            self.header: Header = codecs.read_header(data, reading.channel_axis)
             channels, dtype = codecs.pixel_format(self.header, reading)
         except BadSample as error:
             error.source = name
             raise
         self.channels: int = channels
         self.dtype: np.dtype = dtype
+        if self.header.doubt and (said := doubt(self.header, reading)):
+            warn_once(f"{name}: {said}", key=f"doubt about {self.header.format}")
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         try:
-            return codecs.decode(self._data, self.header, self._reading, window, reduce)
+            return codecs.decode(self._data, self.header, self._reading, window, reduce, self.name)
         except BadSample as error:
             error.source = self.name
             raise

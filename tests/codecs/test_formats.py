@@ -13,10 +13,11 @@ from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs import pixel_format, read_header
 from gpuaug.codecs.limits import Limits, limits
 from gpuaug.codecs.types import Reading
-from tests.codecs.files import by_pillow, exif_block, noise, png_of, read, saved, written
+from tests.codecs.files import by_pillow, exif_block, noise, patch, png_of, read, saved, written
 
 RGB = noise(24, 40, 3)
 FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM", "JPEG2000"]
+FORMATS += ["TGA", "PCX", "SGI"]
 
 
 @pytest.fixture(scope="module")
@@ -167,11 +168,10 @@ def test_what_is_no_image_is_named(data, words):
 @pytest.mark.parametrize("format", [*FORMATS, "NPY"])
 def test_a_truncated_file_is_refused(format):
     data = written(np.save, RGB) if format == "NPY" else saved(RGB, format)
-    # The others are always decoded whole, so the decoder meets the cut.
-    attempt = read_header if format in ("JPEG", "PNG", "TIFF", "WEBP", "NPY") else read
-    for length in range(1, len(data) - 16, 23):
+    # What closes a PNG or a TGA file holds no pixels.
+    for length in range(1, len(data) - 27, 23):
         with pytest.raises(BadSample):
-            attempt(data[:length])
+            patch(data[:length], window=(0, 0, 1, 1))
 
 
 def claiming(format, side):

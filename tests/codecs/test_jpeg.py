@@ -121,12 +121,12 @@ def test_a_thumbnail_neither_gives_the_size_nor_hides_truncation():
     data = saved(noise(120, 160, 3), "JPEG", exif=exif_block(1) + saved(noise(8, 8), "JPEG"))
     assert read_header(data)[1:3] == (120, 160)
     with pytest.raises(BadSample, match="truncated"):
-        read_header(data[:-100])
+        patch(data[:-100], window=(0, 0, 1, 1))
 
 
 def test_a_scans_header_does_not_hide_truncation():
     with pytest.raises(BadSample, match="truncated"):
-        read_header(PHOTO[: SCAN + 11] + b"\xff\xd9" + PHOTO[SCAN + 13 : -100])
+        read(PHOTO[: SCAN + 11] + b"\xff\xd9" + PHOTO[SCAN + 13 : -100])
 
 
 @pytest.mark.parametrize(
