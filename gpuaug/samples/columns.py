@@ -140,6 +140,17 @@ class Table:
         """Whether planning works on pixels, and so is worth sharing between threads."""
         return any(is_costly(column.leaf._history) for column in self.leaves)
 
+    def match_channels(self) -> None:
+        """Make RGB of the PIL images in each column that mixes grey, colour, alpha or inks."""
+        for column in (each for each in self.leaves if isinstance(each.leaf, Image)):
+            modes = {leaf._pil_mode for leaf in column.values}
+            if (
+                len(modes) > 1
+                and len({getattr(x._source, "channels", 3) for x in column.values}) > 1
+            ):
+                column.values[:] = [leaf._in_rgb() for leaf in column.values]  # type: ignore[index]
+                column.leaf = column.values[0]
+
     def mind_whole_batch(self) -> None:
         """For a loader that does not batch: a list of images is then likely a batch already."""
         lists = [self.nest, *(self.nest.children or {}).values()]

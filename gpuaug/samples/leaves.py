@@ -20,7 +20,7 @@ from gpuaug.samples import sources
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.arrays.arraylike import ArrayLike, say_computed
 from gpuaug.samples.jobs import Job, Results, check_label_fits
-from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory
+from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory, is_pil_image
 from gpuaug.samples.tracks import History, Recorder, Recording, Resolver, Track, rerooted
 from gpuaug.storage.store import name_of
 
@@ -56,10 +56,10 @@ class Leaf:
         leaf.__dict__.update(self.__dict__)
         return leaf
 
-    def _with_history(self, history: History) -> Self:
+    def _with_history(self, history: History | None) -> Self:
         leaf = self._copy()
         leaf._history = history
-        leaf._view = history.view or self._view
+        leaf._view = history.view or self._view if history else 0
         return leaf
 
     def _then(self, step: Recorder) -> Self:
@@ -193,6 +193,8 @@ class Image(ArrayLike, PixelLeaf):
     """
 
     _kind = "image"
+    _pil_mode: str | None = None
+    """That of a PIL image which was given no `mode`, and so may still become RGB."""
 
     def __init__(
         self,
@@ -210,6 +212,8 @@ class Image(ArrayLike, PixelLeaf):
             file = as_file(source)
             self._reading = _IMAGE_READINGS[mode or ("unchanged" if file is None else "RGB")]
             self._source = in_memory(source, self._reading) if file is None else file
+            if mode is file is None and type(source) is not np.ndarray and is_pil_image(source):
+                self._pil_mode = source.mode
         elif isinstance(source, Image) and mode is None:
             self.__dict__.update(source._copy().__dict__, _unmarked=None)
         else:
@@ -226,6 +230,13 @@ class Image(ArrayLike, PixelLeaf):
         source = np.asarray(source) if isinstance(source, PixelLeaf) else source
         reading = _IMAGE_READINGS[mode or ("unchanged" if as_file(source) is None else "RGB")]
         self._read(source, reading._replace(channel_axis=-1 if axis else 0))
+
+    def _in_rgb(self) -> Image:
+        leaf = self._copy()
+        if self._pil_mode:
+            leaf._source, leaf._pil_mode = sources.in_rgb(self._source, self._pil_mode), None
+            leaf._history = rerooted(self._history, leaf._with_history(None))
+        return leaf
 
     def _likeness(self) -> Hashable:
         return type(self), self._orient

@@ -132,6 +132,11 @@ def _from_pil(image: Any, reading: Reading) -> InMemory:
         raise
 
 
+def in_rgb(source: Any, pil_mode: str) -> InMemory:
+    pixels = codecs.convert(source.pixels, Reading("RGB"), cmyk=pil_mode == "CMYK")
+    return InMemory(pixels, source.name, source.header.orientation)
+
+
 def as_array(values: Any) -> np.ndarray:
     if not isinstance(values, torch.Tensor):
         return np.asarray(values)

@@ -196,3 +196,22 @@ def test_a_dataset_that_yields_whole_batches_is_told_to_group_them():
     assert angles(gpuaug.Group) == 4
     with told("gpuaug.Group"):
         assert angles(lambda image: image) == 1
+
+
+@pytest.mark.parametrize("steps", [None, v2.Normalize([0.1, 0.2, 0.3], [1, 2, 3])], ids=["", "3"])
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "CMYK", "1"])
+@pytest.mark.parametrize("wrap", [lambda image: image, T.RandomHorizontalFlip(1)], ids=["", "flip"])
+def test_a_column_of_pil_images_in_several_modes_becomes_rgb(mode, steps, wrap):
+    colour = PIL.Image.new("RGB", (6, 4), (10, 20, 30))
+    other = PIL.Image.new("RGB", (6, 4), (255, 255, 255) if mode == "1" else (200, 90, 9))
+    images = [other.convert(mode), colour]
+    expected = torch.stack([tvf.pil_to_tensor(image.convert("RGB")) / 255 for image in images])
+    expected = steps(expected) if steps else expected
+    samples = [{"image": wrap(image)} for image in images]
+    assert_close(load(samples, steps)["image"], expected)
+    if steps:
+        assert_close(load(samples[:1], steps)["image"], expected[:1])
+
+
+def test_a_grey_column_stays_grey():
+    assert load([PIL.Image.new("L", (6, 4))] * 2, T.Normalize([0.5], [0.5])).shape == (2, 1, 4, 6)

@@ -36,12 +36,16 @@ class FetchOptions(NamedTuple):
     on_error: str
 
     @property
-    def expects_leaves(self) -> bool:
-        """False for a program written for torch, whose collate_fn wants its samples untouched."""
+    def has_own_collate(self) -> bool:
         collate_fn = getattr(self.collate_fn, "func", self.collate_fn)
         is_ours = (getattr(collate_fn, "__module__", None) or "").startswith("gpuaug.")
         is_default = self.collate_fn in (data.default_collate, data.default_convert)
-        return self.has_transform or bool(self.leaves) or is_default or is_ours
+        return not (is_default or is_ours)
+
+    @property
+    def expects_leaves(self) -> bool:
+        """False for a program written for torch, whose collate_fn wants its samples untouched."""
+        return self.has_transform or bool(self.leaves) or not self.has_own_collate
 
 
 class FetchRequest(NamedTuple):
@@ -185,8 +189,10 @@ class Fetcher:
 
         rows = [row for row in range(len(values)) if row not in fetched.failures]
         fetched.tables = in_tables(rows, table, fail)
-        if self._options.has_transform and not self._options.is_batched:
-            for each in fetched.tables:
+        for each in fetched.tables:
+            if not self._options.has_own_collate:
+                each.match_channels()
+            if self._options.has_transform and not self._options.is_batched:
                 each.mind_whole_batch()
 
     def _collate_unless_rendered(

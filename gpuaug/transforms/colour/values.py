@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from gpuaug.plan.ops import TO_UNIT_FLOAT, Cast, Colour, Doubt, Op, Present
+from gpuaug.samples.arrays.forms import form_of
+from gpuaug.samples.sources import in_rgb
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
@@ -40,13 +42,15 @@ class Normalize(Transform):
         means, stds = (values * (max(counts) // len(values)) for values in (self.mean, self.std))
         offsets = tuple(-m / s for m, s in zip(means, stds, strict=True))
         doubts = [_IN_LEVELS] * (max(*means, *stds) > _LEAST_IN_LEVELS)
-        self._ops: tuple[Op, ...] = (
-            *doubts,
-            TO_UNIT_FLOAT,
-            Colour(tuple(1 / s for s in stds), offsets),
-        )
+        self._ops: list[Op] = [*doubts, TO_UNIT_FLOAT, Colour(tuple(1 / s for s in stds), offsets)]
+        self._is_for_rgb = len(means) == 3
 
     def _extend(self, plan: Plan) -> None:
+        for track in plan.tracks if self._is_for_rgb else ():
+            modes = [getattr(leaf, "_pil_mode", None) for leaf in track.leaves]
+            if set(modes) - {None, "RGB"} and form_of(track).channels != 3:
+                pairs = zip(track.sources, modes, strict=True)
+                track.sources[:] = [in_rgb(each, mode) if mode else each for each, mode in pairs]
         plan.add(*self._ops)
 
 
