@@ -77,6 +77,10 @@ def _time_batch(
     return {stage: total / len(batch) for stage, total in seconds.items()}
 
 
+def _no_launch(*_: Any) -> None:
+    """A mock would keep every call's tensors."""
+
+
 def card_route_cost(case: Case, seconds: float) -> float:
     """A whole loader's CPU seconds a sample up to Triton's launch, with the pixels cached.
 
@@ -90,9 +94,8 @@ def card_route_cost(case: Case, seconds: float) -> float:
     )
     with (
         mock.patch("gpuaug.loader.session.open_backend", return_value=backend),
-        mock.patch("gpuaug.backends.triton.kernels.images", mock.MagicMock()) as launch,
+        mock.patch("gpuaug.backends.triton._launch", _no_launch),
     ):
-        launch.__getitem__.return_value = lambda *arguments: None
         count, timed = sum(1 for _ in loader), list[float]()
         for entry in loader._session.store._pixels.entries.values():
             entry._patch = entry._patch._replace(pixels=torch.tensor(entry._patch.pixels))

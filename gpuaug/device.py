@@ -78,6 +78,9 @@ def _end_of(stream: torch.cuda.Stream) -> torch.cuda.Event:
     return event
 
 
+launching = threading.Lock()
+"""Neither Triton's compiler nor its interpreter is meant for several threads."""
+
 _ALIGNMENT = 16
 TORCH_TYPES = {
     np.dtype(name): getattr(torch, name)

@@ -155,7 +155,9 @@ def _dali(device: torch.device, memory_format: torch.memory_format) -> Backend:
     try:
         from gpuaug.backends.dali import DaliBackend
 
-        backend = DaliBackend(device, memory_format, _kornia(device, memory_format))
+        # Triton takes the device cache's pixels, and so those too that did not fit there.
+        rest = _kornia(device, memory_format)
+        backend = DaliBackend(device, memory_format, rest, takes_pixels=not rest.use_triton)
         backend.try_device()
     except _DALI_ERRORS as error:
         verdict = Verdict("dali", "failed", gist(error))

@@ -25,6 +25,9 @@ ROLE = "_gpuaug_role"
 LOOK = "_gpuaug_look"
 """The attribute by which a tensor tells `gpuaug.show` how to draw it. See `look_of`."""
 
+FUSED = "_gpuaug_fused"
+"""Set on the outputs of a device on which Triton has passed its check, for the mixers."""
+
 latest_looks: dict[Path, tuple[Any, ...]] = {}
 """The last look at each place in a sample, for tensors that were rebuilt and so lost theirs."""
 
@@ -84,7 +87,7 @@ def value_steps(track: Track, dtype: torch.dtype) -> tuple[list[Any], bool]:
 
 def inherit(tensor: Any, original: Any) -> Any:
     """Give `tensor` the role and look of the one that it replaces."""
-    for tag in (ROLE, LOOK):
+    for tag in (ROLE, LOOK, FUSED):
         if hasattr(original, tag):
             setattr(tensor, tag, getattr(original, tag))
     return tensor

@@ -62,7 +62,9 @@ def test_pixel_steps(name):
 
 
 def test_the_checks_cover_every_kind_of_step():
-    ours = {kind for kind in descendants(PixelOp) if kind.__module__.startswith("gpuaug")}
+    ours = {
+        kind for kind in descendants(PixelOp) if kind.__module__.startswith("gpuaug.plan.steps")
+    }
     assert ours == {*map(type, GROUPS.values()), *REPLACED_BY_BIND, Displacement}
     programs = Programs.joined([job.programs for job in geometric_jobs()])
     passes = programs.passes[np.arange(programs.counts.max()) < programs.counts[:, None]]

@@ -36,10 +36,12 @@ def around(module, name, change):
     return module, name, lambda *arguments: change(real, *arguments)
 
 
-def free_the_upload(run_rounds, job, fused):
+def free_the_upload(run_rounds, job, use_triton):
     """The kernel is left with addresses alone."""
     job.sources[:] = map(Address, job.sources)
-    fused.run_first(job, job.sources)
+    fused = launch.Round(job, 0, job.sources)
+    fused.add_passes(job.rows)
+    fused.launch()
     raise RuntimeError("nothing else can work on an address")
 
 
@@ -48,6 +50,7 @@ class Address:
         address, strides = pixels.data_ptr(), pixels.stride()
         self.data_ptr, self.stride = lambda: address, lambda: strides
         self.shape, self.dtype, self.device = pixels.shape, pixels.dtype, pixels.device
+        self.itemsize = pixels.itemsize
 
 
 def overwrite_the_staged(to_device, staged, device):
@@ -72,7 +75,7 @@ MISTAKES = {
     "pinned memory reused": (around(device, "to_device", overwrite_the_staged), "pinned memory"),
     "an upload freed early": (around(kornia, "run_rounds", free_the_upload), "in a freed buffer"),
     "tables on the host": (
-        (launch, "upload_all", lambda *_: [torch.ones(1)] * 2),
+        (launch, "upload_all", lambda *_: [torch.ones(1, 1)] * 2),
         "Mixed devices",
     ),
     "a tensor on the host": (

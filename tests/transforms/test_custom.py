@@ -51,16 +51,16 @@ def test_a_closure_travels_from_a_worker():
     assert batch[:, 0, 0, 0].tolist() == [0, 1]
 
 
-def fail_on_white(image):
-    if image.min() == 255:
-        raise ZeroDivisionError("too bright")
+def fail_on_grey(image):
+    if image.shape[0] == 1:  # Reading its values would wait for a card.
+        raise ZeroDivisionError("no colour")
     return image
 
 
 def test_an_error_names_the_sample_and_the_function(backend):
-    samples = [picture(), picture(), torch.full_like(picture(), 255), picture()]
-    with pytest.raises(gpuaug.SampleError, match=r"fail_on_white.*too bright") as caught:
-        load(samples, T.Lambda(fail_on_white), backend)
+    samples = [picture(), picture(), picture()[:1], picture()]
+    with pytest.raises(gpuaug.SampleError, match=r"fail_on_grey.*no colour") as caught:
+        load(samples, T.Lambda(fail_on_grey), backend)
     assert caught.value.index == 2
 
 

@@ -18,7 +18,6 @@ from gpuaug.backends.base import Outputs, PartedWork, by_column, holders_of
 from gpuaug.backends.dali.graph import Settings, Variant, can_resample, define, feeds, read_settings
 from gpuaug.backends.dali.pool import PipelinePool, RunFailed
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.backends.kornia.resample import paint
 from gpuaug.codecs.types import Header
 from gpuaug.plan import geometry
 from gpuaug.plan.passes import COPY, Passes
@@ -131,7 +130,6 @@ class DaliBackend:
         if resamples and is_dense and _is_whole_column(job):
             batch = holders_of(outputs.place(job), job.rows)[0]
             self._pool.copy(images, batch)
-            paint(batch, first, finite=True)
             return []
         sizes = list(map(math.prod, shapes))
         dtype = torch.float32 if resamples else torch.uint8
@@ -142,8 +140,6 @@ class DaliBackend:
         ):
             batch = part.view(count, *shapes[len(pictures)])
             batch = batch.permute(0, 3, 1, 2) if variant.channels_last else batch
-            if resamples:
-                paint(batch, first[len(pictures) : len(pictures) + count], finite=True)
             pictures += batch.permute(0, 2, 3, 1).unbind()
         _leave_the_rest(first, resamples)
         return [replace(job, sources=pictures)]
@@ -164,8 +160,10 @@ def _suits_nvjpeg(source: Any, job: Job) -> bool:
 
 
 def _is_whole_column(job: Job) -> bool:
-    """Whether DALI's output is the batch as it stands, but for its borders."""
-    is_all = len(job) == job.results.size and job.stacks
+    """Whether DALI's output is the batch as it stands."""
+    is_all = (
+        len(job) == job.results.size and job.stacks and not job.programs.first.border_count.any()
+    )
     return is_all and job.dtype == torch.float32 and bool((job.programs.counts == 1).all())
 
 
@@ -175,8 +173,9 @@ def _leave_the_rest(first: Passes, is_resampled: bool) -> None:
     if is_resampled:
         first.window[:, 1], first.middle = first.size[:, ::-1], first.size
         first.origin, first.step, first.matrix = 0, 1, geometry.identity(1)
-        first.filter = first.border_count = first.offset[:] = 0
-        first.sampling, first.scale[:] = COPY, 1
+        first.filter = first.ceiling = first.offset[:] = 0
+        # A border's sampling says how it is painted.
+        first.sampling, first.scale[:] = first.sampling * (first.border_count > 0), 1
 
 
 def _decodes_on_host(source: Any) -> bool:

@@ -9,21 +9,22 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from gpuaug._errors import BadSample
-from gpuaug.backends.base import Outputs, PartedWork, by_column, stages_of, write
+from gpuaug._errors import BadSample, warn_once
+from gpuaug.backends import triton
+from gpuaug.backends.base import Outputs, PartedWork, by_column, gist, stages_of, write
 from gpuaug.backends.kornia.resample import middles, paint, picks_pixels, warp
-from gpuaug.backends.triton import FusedPasses
-from gpuaug.device import DeviceStream, upload, upload_all
+from gpuaug.device import TORCH_TYPES, DeviceStream, upload, upload_all
 from gpuaug.plan.passes import COPY, Passes
 from gpuaug.plan.rows import groups, picked, take
 from gpuaug.plan.steps.function import Call
 from gpuaug.samples.jobs import Job
+from gpuaug.samples.tags import FUSED
 
 _WIDER = {"b1": "u1", "u2": "i4", "u4": "i8", "u8": "i8"}
 
 
 class KorniaBackend:
-    """With `use_triton`, the fused kernels run each first pass that they can."""
+    """With `use_triton`, the fused kernels run each pass and step that they can."""
 
     name = "kornia"
     part_bytes = 128 * 2**20
@@ -35,17 +36,20 @@ class KorniaBackend:
         self.waiting_threads = 0 if device.type == "cpu" else 1
         self.notes: list[str] = []
         self.stream = DeviceStream(device)
-        self._fused = FusedPasses(self.notes) if use_triton else None
 
     def begin(self) -> PartedWork:
         return PartedWork(self)
 
     def route(self, job: Job) -> list[tuple[str, str]]:
-        route = [("decode", "the host"), *((s, f"torch on {self.device}") for s in stages_of(job))]
-        is_bytes = job.programs.labels or job.sources[0].dtype == np.uint8
-        if self._fused and self._fused.variants(job, np.array([is_bytes])):
-            route[1] = "resample", f"the fused Triton kernel on {self.device}"
-        return route
+        passes = job.programs.passes[0, : job.programs.counts[0]]
+        first = TORCH_TYPES.get(_travelling_type(job.sources[0].dtype, job.dtype))
+        fuses_pass = triton.takes_passes(job, passes, [first] + [torch.float32] * (len(passes) - 1))
+        fuses_step = triton.step_records(job, passes)[0]
+        # Each pass is a stage, and so is the step that follows it.
+        is_stage = np.column_stack([np.ones(len(passes), bool), passes.then >= 0])
+        fused = np.column_stack([fuses_pass, fuses_step])[is_stage] & self.use_triton
+        runners = [f"{'the fused Triton kernel' if x else 'torch'} on {self.device}" for x in fused]
+        return [("decode", "the host"), *zip(stages_of(job), runners, strict=True)]
 
     def close(self) -> None:
         self.stream.close()
@@ -57,7 +61,17 @@ class KorniaBackend:
         jobs = [job for whole in by_column(jobs) if (job := outputs.place(whole))]
         _upload_windows(jobs, self.device)
         for job in jobs:
-            run_rounds(job, self._fused)
+            try:
+                run_rounds(job, self.use_triton)
+            except triton.LaunchFailed as failed:
+                self.use_triton = False
+                cause = gist(failed.args[0])
+                note = f"The fused Triton kernel failed, so torch does its work: {cause}"
+                self.notes.append(note)
+                warn_once(note, key="Triton failed")
+                run_rounds(job, use_triton=False)
+        for batch in outputs.tensors if self.use_triton else ():
+            setattr(batch, FUSED, True)
 
 
 def _upload_windows(jobs: list[Job], device: torch.device) -> None:
@@ -91,16 +105,19 @@ _PIXELS_AT_ONCE_ON_CPU = 2**18
 _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
 
 
-def run_rounds(job: Job, fused: FusedPasses | None) -> None:
+def run_rounds(job: Job, use_triton: bool) -> None:
     """Take every row through its program and into its place. Its sources are HWC tensors."""
     pictures, counts, at = list(job.sources), job.programs.counts, np.arange(len(job))
     for stage in range(counts.max()):
-        is_left = ~fused.run_first(job, pictures) if fused and not stage else np.ones(len(at), bool)
-        if is_left.any():
-            _run_passes(job, stage, at[is_left], pictures)
-        at = at[counts[at] > stage + 1]
-        if len(at):
-            at = _run_steps(job, job.programs.passes[at, stage], at, pictures)
+        fused = triton.Round(job, stage, pictures) if use_triton and len(at) else None
+        if len(left := fused.add_passes(at) if fused else at):
+            _run_passes(job, stage, left, pictures)
+        at = left = at[counts[at] > stage + 1]
+        if fused:
+            left = fused.add_steps(at)
+            fused.launch()
+        if len(left):
+            at = np.setdiff1d(at, _run_steps(job, job.programs.passes[left, stage], left, pictures))
 
 
 def _calls(kinds: Iterable[Hashable], shapes: ndarray, like: Tensor) -> Iterator[ndarray]:
@@ -139,7 +156,7 @@ def _run_passes(job: Job, stage: int, at: ndarray, pictures: list[Tensor]) -> No
 
 
 def _run_steps(job: Job, passes: Passes, at: ndarray, pictures: list[Tensor]) -> ndarray:
-    """Run what follows each of these passes. Returns the positions that have not failed."""
+    """Run what follows each of these passes. Returns the positions that have failed."""
     steps, thens = job.programs.steps, passes.then.astype(int).tolist()
     shapes, is_sound = np.column_stack([passes.outputs, passes.size]), np.ones(len(at), bool)
     # A user's function may fail, and must fail only its own sample.
@@ -158,7 +175,7 @@ def _run_steps(job: Job, passes: Passes, at: ndarray, pictures: list[Tensor]) ->
             except BadSample as problem:
                 job.results.failures.setdefault(int(job.rows[at[alike[0]]]), problem)
                 is_sound[alike] = False
-    return at[is_sound]
+    return at[~is_sound]
 
 
 def _resample(pictures: list[Tensor], passes: Passes, label_type: torch.dtype | bool) -> Tensor:

@@ -24,6 +24,9 @@ from gpuaug.plan.geometry import Size, affine, scaling
 from gpuaug.plan.ops import Displace, Fill, Op, Warp, crop, orientation
 from gpuaug.plan.rows import objects
 from gpuaug.plan.steps.channels import BRIGHTNESS, CONTRAST, HUE, Jitter
+from gpuaug.plan.steps.filters import Blur, Sharpen
+from gpuaug.plan.steps.noise import Noise
+from gpuaug.plan.steps.tones import Autocontrast, Equalize
 from gpuaug.samples.jobs import Job, Results
 
 _SIZE = (32, 64)
@@ -134,11 +137,13 @@ def _plans(sizes: np.ndarray) -> dict[str, Sequence[Op]]:
     jitter = Jitter(
         np.array([(CONTRAST, HUE, BRIGHTNESS)] * count), np.array([(0.8, 0.2, 1.1)] * count)
     )
+    halves, grain = np.full(count, 0.5), Noise(np.arange(count), 0.0, 0.1, True)
     return {
         "resized": [window, resize, orientation(2, outputs)],
         "rotated": [window, resize, turn],
         "distorted": [window, tilt, Displace(objects([ripple] * count), "bilinear", _FILL)],
-        "recoloured": [window, resize, jitter],
+        "recoloured": [window, resize, jitter, Autocontrast(), Equalize()],
+        "retouched": [window, resize, Blur(5, 3, halves), Sharpen(4 * halves), grain],
     }
 
 

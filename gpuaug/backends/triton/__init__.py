@@ -1,24 +1,24 @@
-"""The host's side of the Triton kernels: which passes they take, and the launch."""
+"""The host's side of the Triton kernels: which passes and steps they take, and their launches."""
 
 from __future__ import annotations
 
-import threading
-from typing import NamedTuple
+import importlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from gpuaug._errors import warn_once
-from gpuaug.backends.base import aim, gist, holders_of
-from gpuaug.device import upload_all
+from gpuaug.backends.base import aim, holders_of
+from gpuaug.backends.triton import records
+from gpuaug.device import launching, upload_all
 from gpuaug.plan.geometry import fixed
 from gpuaug.plan.passes import (
     BICUBIC,
     BILINEAR,
     CUBIC,
-    EDGE,
     FILTER,
     GAUSSIAN,
     HEIGHT,
@@ -26,106 +26,184 @@ from gpuaug.plan.passes import (
     SOURCE,
     TARGET,
     WIDTH,
+    WINDOW,
+    WRAP,
     Passes,
 )
-from gpuaug.plan.rows import groups, picked
+from gpuaug.plan.rows import groups, picked, take
+from gpuaug.plan.steps import noise
 from gpuaug.samples.jobs import Job
 
 IMAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.float32)
-TILE, TILE_WIDTH = 256, 32
+STORED_TYPES = (*LABEL_TYPES[1:], torch.int8, torch.uint16, torch.float16)
+TILE, TILE_WIDTH, BLOCK = 256, 32, 1024
 
 # One thread reads a pixel's whole footprint, so a huge shrink is better done in two passes.
 _LARGEST_SHRINK = 32
 # CUDA's limit on a grid's second axis.
 _MOST_PICTURES = 65535
 _TABLE_TYPES = np.dtype(np.int64), np.dtype(np.float32)
-# Neither Triton's compiler nor its interpreter is meant for several threads.
-_launching = threading.Lock()
 
 
-class Variant(NamedTuple):
-    """What a kernel is compiled for. `inputs` is 0 for labels."""
-
-    dtype: torch.dtype
-    inputs: int = 0
-    outputs: int = 0
-    bicubic: bool = False
+class LaunchFailed(RuntimeError):
+    """Each kernel is compiled at its first use, by tools that may fail."""
 
 
-class FusedPasses:
-    """Runs first passes over uint8 pixels. A kernel that fails gets a note, and no more work."""
+def takes_passes(job: Job, passes: Passes, stored: Sequence[Any]) -> ndarray:
+    """Which of a job's passes a kernel can run, on pictures of the types `stored`."""
+    types = (*STORED_TYPES, torch.int64) if job.programs.labels else STORED_TYPES
+    fits = np.array([dtype in types for dtype in stored]) & (len(job) <= _MOST_PICTURES)
+    fits &= (passes.edge != WRAP) & (passes.sampling != BICUBIC) & (passes.filter != GAUSSIAN)
+    # A bicubic middle is clamped, which cannot happen between two filters joined into one.
+    fits &= (passes.filter != CUBIC) | (passes.sampling != BILINEAR)
+    fits &= abs(passes.step).max(1) <= _LARGEST_SHRINK
+    if job.programs.labels:
+        return fits & (job.dtype in LABEL_TYPES)
+    return fits & _is_usual(passes.inputs) & _is_usual(passes.outputs) & (job.dtype in IMAGE_TYPES)
 
-    def __init__(self, notes: list[str]) -> None:
-        self._notes = notes
-        self._refused: set[Variant] = set()
 
-    def variants(self, job: Job, is_bytes: ndarray) -> dict[Variant, ndarray]:
-        """The rows whose first pass each kernel can run."""
-        first, labels = job.programs.first, job.programs.labels
-        fits = is_bytes & (first.edge == EDGE) & (first.sampling != BICUBIC) & first.is_affine()
-        fits &= np.isfinite(first.borders[2]).all((1, 2))
-        is_cubic, goes_on = first.filter == CUBIC, job.programs.counts > 1
-        # A bicubic middle is clamped, which cannot happen between two filters joined into one.
-        fits &= ~(is_cubic & ((first.sampling == BILINEAR) | (first.ceiling == 0)))
-        fits &= (first.filter != GAUSSIAN) & (abs(first.step).max(1) <= _LARGEST_SHRINK)
-        traits = np.column_stack([first.inputs, first.outputs, is_cubic, goes_on]).astype(int)
-        found: dict[Variant, list[int]] = {}
-        for (inputs, outputs, cubic, more), at in groups(map(tuple, traits.tolist())).items():
-            if labels and job.dtype in LABEL_TYPES:
-                found.setdefault(Variant(job.dtype), []).extend(at)
-            elif not labels and {inputs, outputs} <= {1, 3} and job.dtype in IMAGE_TYPES:
-                dtype = torch.float32 if more else job.dtype
-                found.setdefault(Variant(dtype, inputs, outputs, bool(cubic)), []).extend(at)
-        rows = {variant: np.compress(fits[at], at) for variant, at in found.items()}
-        return {v: at for v, at in rows.items() if len(at) and v not in self._refused}
+def step_records(job: Job, passes: Passes) -> tuple[ndarray, ndarray]:
+    """Which passes are followed by a step that a kernel can run, and those steps' records."""
+    table, fits = np.zeros((len(passes), records.LENGTH)), np.zeros(len(passes), bool)
+    kinds = zip(passes.then.astype(int).tolist(), passes.outputs.astype(int).tolist(), strict=True)
+    for (then, inputs), at in groups(kinds).items():
+        if then >= 0 and inputs in (1, 3) and len(job) <= _MOST_PICTURES:
+            step = take(job.programs.steps[then], passes.then_row[at].astype(int))
+            if (record := records.record_of(step, len(at), inputs)) is not None:
+                table[at, records.CODE :], fits[at] = record, True
+                table[at, TARGET + HEIGHT : TARGET + WIDTH + 1] = passes.size[at]
+                table[at, TARGET + WIDTH + 1] = step.channels_after(inputs)
+    return fits, table[fits]
 
-    def run_first(self, job: Job, pictures: list[Tensor]) -> ndarray:
-        """Returns which rows it took. Those with more passes get their results in `pictures`."""
-        is_done = np.zeros(len(job), bool)
-        is_bytes = np.array([picture.dtype is torch.uint8 for picture in pictures])
-        for variant, at in self.variants(job, is_bytes).items():
+
+def _is_usual(channels: ndarray) -> ndarray:
+    return (channels == 1) | (channels == 3)
+
+
+class Round:
+    """One pass of a job's rows, and the steps after it: one upload, and a launch for each kernel.
+
+    A picture that is taken is replaced at once, in `pictures`, by memory that `launch` fills.
+    """
+
+    def __init__(self, job: Job, stage: int, pictures: list[Tensor]) -> None:
+        self._job, self._stage, self._pictures = job, stage, pictures
+        self._device = pictures[0].device
+        self._launches: list[tuple[str, int, tuple[Any, ...], ndarray]] = []
+        self._tables: list[ndarray] = []
+        self._quantiles: list[ndarray] = []
+        # Until the launch, the allocator must not give their memory to another tensor.
+        self._held: list[Tensor] = []
+
+    def add_passes(self, at: ndarray) -> ndarray:
+        """Returns those of the positions `at` that no kernel takes."""
+        job, stored = self._job, [picture.dtype for picture in picked(self._pictures, at)]
+        passes = job.programs.passes[at, self._stage]
+        fits = takes_passes(job, passes, stored)
+        traits = np.column_stack([passes.inputs, passes.outputs, passes.filter == CUBIC])
+        kinds = zip(fits.tolist(), stored, *traits.astype(int).T.tolist(), strict=True)
+        for (is_taken, dtype, inputs, outputs, cubic), alike in groups(kinds).items():
+            if is_taken and job.programs.labels:
+                self._add_passes("kernels.labels", at[alike], passes[alike], dtype)
+            elif is_taken:
+                variant = dtype, inputs, outputs, bool(cubic)
+                self._add_passes("kernels.images", at[alike], passes[alike], *variant)
+        return at[~fits]
+
+    def _add_passes(self, kernel: str, at: ndarray, passes: Passes, *variant: Any) -> None:
+        job, values = self._job, passes.values
+        values[:, SOURCE:TARGET] = _described(picked(self._pictures, at))
+        limits = values[:, [SOURCE + WIDTH, SOURCE + HEIGHT]]
+        # The kernels trust these numbers with raw memory.
+        assert ((passes.window[:, 0] >= 0) & (passes.window[:, 1] <= limits)).all()
+        aim(passes, holders_of(job, job.rows[at]), job.rows[at])
+        passes.then = goes_on = job.programs.counts[at] > self._stage + 1
+        if goes_on.any():
+            between = job.dtype if job.programs.labels else torch.float32
+            values[goes_on, TARGET:WINDOW] = self._renew(at[goes_on], values[goes_on], between)
+        whole = Passes(values.copy(), passes.room)
+        for coordinates in (whole.values[:, ORIGIN:FILTER], *whole.borders[:2]):
+            coordinates[...] = fixed(coordinates)
+        self._add(kernel, self._add_table(whole.values, values), job.dtype, *variant, TILE)
+
+    def add_steps(self, at: ndarray) -> ndarray:
+        """Returns those of the positions `at` whose steps no kernel takes."""
+        fits, table = step_records(self._job, self._job.programs.passes[at, self._stage])
+        if len(taken := at[fits]):
+            found = torch.empty(
+                len(taken), records.STATISTICS, dtype=torch.float32, device=self._device
+            )
+            if (is_blur := table[:, records.CODE] == records.BLUR).any():
+                halves = self._pointed(taken[is_blur], records.first_halves(table[is_blur]))
+                self._add("steps.steps", self._add_table(halves, halves), found, None, TILE)
+            number = self._add_table(self._pointed(taken, table), table)
+            if records.need_statistics(table):
+                self._add("steps.statistics", number, found, BLOCK)
+            self._add("steps.steps", number, found, None, TILE)
+            self._quantiles = [noise.quantiles()] * records.need_quantiles(table)
+        return at[~fits]
+
+    def _pointed(self, at: ndarray, table: ndarray) -> ndarray:
+        table[:, SOURCE:TARGET] = _described(picked(self._pictures, at))
+        table[:, TARGET:WINDOW] = self._renew(at, table, torch.float32)
+        return table
+
+    def _renew(self, at: ndarray, table: ndarray, dtype: torch.dtype) -> ndarray:
+        """Give the positions `at` new pictures, of their targets' shapes, and describe those."""
+        self._held += picked(self._pictures, at)
+        shapes = table[:, TARGET + HEIGHT : TARGET + WIDTH + 2].astype(int)
+        sizes = shapes.prod(1)
+        memory = torch.empty(int(sizes.sum()), dtype=dtype, device=self._device)
+        places = zip(at.tolist(), shapes.tolist(), (sizes.cumsum() - sizes).tolist(), strict=True)
+        for position, (height, width, channels), start in places:
+            strides = width, 1, height * width
+            self._pictures[position] = memory.as_strided((height, width, channels), strides, start)
+        return _described(picked(self._pictures, at))
+
+    def _add_table(self, whole: ndarray, real: ndarray) -> int:
+        self._tables += np.nan_to_num(whole).clip(-(2.0**63), 2.0**62), real
+        return len(self._tables) - 2
+
+    def _add(self, kernel: str, table: int, *arguments: Any) -> None:
+        sizes = self._tables[table][:, TARGET + HEIGHT : TARGET + WIDTH + 1]
+        self._launches.append((kernel, table, arguments, sizes))
+
+    def launch(self) -> None:
+        if not self._launches:
+            return
+        dtypes = [*_TABLE_TYPES * (len(self._tables) // 2), *(q.dtype for q in self._quantiles)]
+        tables = upload_all([*self._tables, *self._quantiles], self._device, dtypes)
+        for kernel, number, arguments, sizes in self._launches:
+            tiles = int(np.ceil(sizes / (TILE // TILE_WIDTH, TILE_WIDTH)).prod(1).max())
+            grid = 1 if kernel == "steps.statistics" else tiles, len(sizes)
+            # None stands for the quantiles. Where they are not sent, they are not read either.
+            given = (tables[-1] if argument is None else argument for argument in arguments)
+            whole, real = tables[number : number + 2]
             try:
-                for start in range(0, len(at), _MOST_PICTURES):
-                    _run(variant, job, part := at[start : start + _MOST_PICTURES], pictures)
-                    is_done[part] = True
+                _launch(kernel, grid, whole, real, whole.shape[1], *given)
             except torch.OutOfMemoryError:
                 raise
-            except Exception as error:  # Each is compiled at first use, by tools that may fail.
-                self._refused.add(variant)
-                note = f"The fused Triton kernel failed, so torch does its work: {gist(error)}"
-                self._notes.append(note)
-                warn_once(note, key="Triton failed")
-        return is_done
+            except Exception as error:
+                raise LaunchFailed(error) from error
 
 
-def _run(variant: Variant, job: Job, at: ndarray, pictures: list[Tensor]) -> None:
-    passes, sources = job.programs.passes[at, 0], picked(pictures, at)
-    passes.values[:, SOURCE:TARGET] = [(s.data_ptr(), *s.shape, *s.stride()) for s in sources]
-    limits = passes.values[:, [SOURCE + WIDTH, SOURCE + HEIGHT]]
-    # The kernels trust these numbers with raw memory.
-    assert ((passes.window[:, 0] >= 0) & (passes.window[:, 1] <= limits)).all()
-    holders, unfinished = holders_of(job, job.rows[at]), (job.programs.counts[at] > 1).nonzero()[0]
-    for number in unfinished.tolist():
-        shape = 1, int(passes.outputs[number]), *passes.size[number].astype(int).tolist()
-        holders[number] = torch.empty(shape, dtype=variant.dtype, device=sources[0].device)
-    aim(passes, holders, job.rows[at])
-    _launch(variant, passes, holders[0])
-    for number in unfinished.tolist():
-        pictures[at[number]] = holders[number][0].permute(1, 2, 0)
+def _described(pictures: Sequence[Tensor]) -> ndarray:
+    """Each HWC picture's address, shape and strides in bytes. All have one type."""
+    described = np.array([(each.data_ptr(), *each.shape, *each.stride()) for each in pictures])
+    described[:, 4:] *= pictures[0].itemsize
+    return described
 
 
-def _launch(variant: Variant, passes: Passes, like: Tensor) -> None:
-    from gpuaug.backends.triton import kernels
+def in_tritons_terms(argument: Any) -> Any:
+    import triton.language as tl
 
-    whole = Passes(np.nan_to_num(passes.values).clip(-(2.0**63), 2.0**62), passes.room)
-    for coordinates in (whole.values[:, ORIGIN:FILTER], *whole.borders[:2]):
-        coordinates[...] = fixed(coordinates)
-    tables = upload_all([whole.values, passes.values], like.device, _TABLE_TYPES)
-    tiles = int(np.ceil(passes.size / (TILE // TILE_WIDTH, TILE_WIDTH)).prod(1).max())
-    arguments, grid = (*tables, passes.values.shape[1], like), (tiles, len(passes))
-    with _launching:
-        if variant.inputs:
-            kernels.images[grid](*arguments, *variant[1:], TILE)
-        else:
-            kernels.labels[grid](*arguments, TILE)
+    is_type = isinstance(argument, torch.dtype)
+    return getattr(tl, str(argument).removeprefix("torch.")) if is_type else argument
+
+
+def _launch(kernel: str, grid: tuple[int, int], *arguments: Any) -> None:
+    module, name = kernel.split(".")
+    function = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    with launching:
+        function[grid](*map(in_tritons_terms, arguments))

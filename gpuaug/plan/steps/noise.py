@@ -17,8 +17,8 @@ from gpuaug.plan.ops import PixelOp, Values, per_channel
 from gpuaug.plan.steps import ONE, beside, clamped
 
 # Odd, with well-spread bits, and within int32. Products wrap around.
-_MULTIPLIERS = (0x61C88647, 0x21F0AAAD, 0x735A2D97)
-_FIRST, _SECOND, _THIRD = map(uint32, _MULTIPLIERS)
+MULTIPLIERS = (0x61C88647, 0x21F0AAAD, 0x735A2D97)
+_FIRST, _SECOND, _THIRD = map(uint32, MULTIPLIERS)
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Noise(PixelOp):
         return replace(self, clip=True) if peak else self
 
     def in_torch(self, pixels: Tensor) -> Tensor:
-        noise = _normal(pixels, beside(pixels, *_keys(self.seeds)))
+        noise = _normal(pixels, beside(pixels, *keys(self.seeds)))
         noisy = noise.mul_(self.sigma).add_(self.mean).add_(pixels)
         return noisy.clamp_(0, 1) if self.clip else noisy
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
-        keys, spread = map(uint32, _keys(self.seeds[row])), map(float32, (self.mean, self.sigma))
-        _add_noise(image.ravel(), *keys, _quantiles(), *spread, self.clip)
+        words, spread = map(uint32, keys(self.seeds[row])), map(float32, (self.mean, self.sigma))
+        _add_noise(image.ravel(), *words, quantiles(), *spread, self.clip)
         return image
 
 
@@ -78,7 +78,7 @@ class Erase(PixelOp):
         return replace(self, values=tuple(value / (peak or 1) for value in self.values))
 
     def in_torch(self, pixels: Tensor) -> Tensor:
-        paints = _keys(self.seeds) if self.values is None else [[self.values] * len(pixels)]
+        paints = keys(self.seeds) if self.values is None else [[self.values] * len(pixels)]
         window, paint = beside(pixels, self.windows, *paints).tensor_split([4], dim=1)
         if self.values is None:
             paint = _normal(pixels, paint).clamp_(0, 1) if self.clip else _normal(pixels, paint)
@@ -90,15 +90,13 @@ class Erase(PixelOp):
     def on_host(self, image: ndarray, row: int) -> ndarray:
         left, top, right, bottom = window = tuple(self.windows[row].tolist())
         if self.values is None:
-            _paint_noise(
-                image, window, *map(uint32, _keys(self.seeds[row])), _quantiles(), self.clip
-            )
+            _paint_noise(image, window, *map(uint32, keys(self.seeds[row])), quantiles(), self.clip)
         else:
             image[:, top:bottom, left:right] = np.array(self.values, float32)[:, None, None]
         return image
 
 
-def _keys(seeds: ndarray) -> tuple[ndarray, ndarray]:
+def keys(seeds: ndarray) -> tuple[ndarray, ndarray]:
     """Two keys of 24 bits, which float32 parameters carry exactly."""
     return seeds & 0xFFFFFF, seeds >> 24 & 0xFFFFFF
 
@@ -111,15 +109,15 @@ def _quantile(ranks: Tensor) -> Tensor:
 def _normal(pixels: Tensor, keys: Tensor) -> Tensor:
     shape, (first, second) = pixels.shape[1:], keys.int().split(1, dim=1)
     counter = torch.arange(math.prod(shape), dtype=torch.int32, device=pixels.device).view(shape)
-    state = counter * _MULTIPLIERS[0] + first
-    state = state.bitwise_xor_((state >> 16).bitwise_and_(0xFFFF)).mul_(_MULTIPLIERS[1])
+    state = counter * MULTIPLIERS[0] + first
+    state = state.bitwise_xor_((state >> 16).bitwise_and_(0xFFFF)).mul_(MULTIPLIERS[1])
     state = state.bitwise_xor_(second)
-    state = state.bitwise_xor_((state >> 15).bitwise_and_(0x1FFFF)).mul_(_MULTIPLIERS[2])
+    state = state.bitwise_xor_((state >> 15).bitwise_and_(0x1FFFF)).mul_(MULTIPLIERS[2])
     return _quantile(state >> 16)
 
 
 @cache
-def _quantiles() -> ndarray:
+def quantiles() -> ndarray:
     """Indexed by a rank's 16 bits, read as unsigned."""
     return _quantile(torch.from_numpy(np.arange(2**16, dtype=np.uint16).view(np.int16))).numpy()
 

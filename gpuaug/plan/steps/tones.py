@@ -50,7 +50,7 @@ class Posterize(Tonal):
     def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
         return [(self.bits >= self.peak.bit_length(), Colour((1.0,)))] if self.peak else []
 
-    def _staircase(self, bits: ndarray) -> tuple[ndarray, ...]:
+    def staircase(self, bits: ndarray) -> tuple[ndarray, ...]:
         levels = 2.0**bits
         if self.peak is None:
             return levels, 0 * levels, levels - 1, 1 / levels
@@ -58,11 +58,11 @@ class Posterize(Tonal):
         return self.peak / width, 0.5 / width, levels - 1, width / self.peak
 
     def in_torch(self, pixels: Tensor) -> Tensor:
-        gain, lift, top, rise = beside(pixels, *self._staircase(self.bits)).split(1, 1)
+        gain, lift, top, rise = beside(pixels, *self.staircase(self.bits)).split(1, 1)
         return torch.addcmul(lift, pixels, gain).floor_().clamp_min_(0).clamp_max_(top).mul_(rise)
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
-        return stepped(image, *self._staircase(self.bits[row]))
+        return stepped(image, *self.staircase(self.bits[row]))
 
 
 def stepped(image: ndarray, *staircase: float | ndarray) -> ndarray:
@@ -172,15 +172,11 @@ class Equalize(Tonal):
         return Equalize(peak / width, 0.5 / width)
 
     def in_torch(self, pixels: Tensor) -> Tensor:
+        from kornia.enhance import equalize
+
         # A NaN would become an index that trips an assertion on the device.
-        levels = (pixels * self.gain).add_(self.lift).nan_to_num_().clamp_(0, 255).long().flatten(2)
-        counts = torch.zeros((*levels.shape[:2], 256), dtype=torch.int32, device=pixels.device)
-        counts.scatter_add_(2, levels, counts.new_ones(()).expand_as(levels))
-        below = counts.cumsum(2) - counts
-        step = below.gather(2, levels.amax(2, keepdim=True)) // 255
-        table = ((below + step // 2) // step.clamp_min(1)).clamp_max(255)
-        table = torch.where(step > 0, table, torch.arange(256, device=pixels.device))
-        return (table.float() * (1 / 255)).gather(2, levels).view(pixels.shape)
+        levels = (pixels * self.gain).add_(self.lift).nan_to_num_().clamp_(0, 255).floor_()
+        return equalize(levels.mul_(1 / 255))
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
         _equalize(flat(image), float32(self.gain), float32(self.lift))

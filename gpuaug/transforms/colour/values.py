@@ -16,7 +16,7 @@ from gpuaug.transforms.base import Transform
 
 _AS_TENSOR = Present("tensor")
 # No mean or deviation of values in [0, 1] comes near this.
-_LEAST_IN_LEVELS = 2
+_LEAST_IN_LEVELS = 8
 _IN_LEVELS = Doubt(
     "u",
     "Normalize's mean or std looks like levels from 0 to 255, but unsigned pixels are scaled to "

@@ -11,7 +11,7 @@ import torch
 from gpuaug.device import upload
 from gpuaug.plan.draws import rng
 from gpuaug.samples.nest import Path
-from gpuaug.samples.tags import ROLE, inherit
+from gpuaug.samples.tags import FUSED, ROLE, inherit
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.containers import BatchPlan
@@ -106,6 +106,20 @@ class _Pairing(_Mixer):
         self.alpha = float(alpha)
 
 
+def _in_triton(parts: Parts, windows: np.ndarray, shares: np.ndarray) -> dict[Path, Any]:
+    """The mixed images and maps, or nothing if torch is to do it."""
+    dense = parts.images | parts.maps
+    fits = all(
+        each.is_cuda and not each.requires_grad and list(each.shape[-2:]) == parts.size
+        for each in dense.values()
+    )
+    if not (fits and all(hasattr(images, FUSED) for images in parts.images.values())):
+        return {}
+    from gpuaug.transforms.mixing.kernel import with_previous
+
+    return {path: with_previous(planes, windows, shares) for path, planes in dense.items()}
+
+
 def _pairs(own_shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(own_shares))
     return np.stack([rows, np.roll(rows, 1)], 1), np.stack([own_shares, 1 - own_shares], 1)
@@ -126,8 +140,9 @@ class MixUp(_Pairing):
         self, parts: Parts, generator: np.random.Generator
     ) -> tuple[dict[Path, Any], np.ndarray, np.ndarray]:
         own = generator.beta(self.alpha, self.alpha, parts.count)
-        changed = {}
-        for path, images in parts.images.items():
+        everywhere = np.tile([0, 0, *[2**30] * 2], (parts.count, 1))
+        changed = _in_triton(parts, everywhere, 1 - own)
+        for path, images in () if changed else parts.images.items():
             other = upload(1 - own, np.float32, images.device).view(-1, 1, 1, 1)
             values = images.float() if images.dtype.itemsize < 4 else images
             blend = torch.lerp(values, values.roll(1, 0), other.to(values.dtype))
@@ -157,7 +172,9 @@ class CutMix(_Pairing):
                 zip(starts.tolist(), extents.tolist(), strict=True)
             )
         ]
-        return batches.pasted(parts, layout), *_pairs(1 - extents.prod(1) / size.prod())
+        windows = np.hstack([starts[:, ::-1], (starts + extents)[:, ::-1]])
+        changed = _in_triton(parts, windows, np.ones(parts.count)) or batches.pasted(parts, layout)
+        return changed, *_pairs(1 - extents.prod(1) / size.prod())
 
 
 class Mosaic(_Mixer):

@@ -13,10 +13,9 @@ from gpuaug.loader.threads import is_compiling
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
-NAMES = {
-    torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
-    torch.uint8: "u8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
-}  # fmt: skip
+PARAMETERS = {"whole": "*i64", "real": "*fp32", "length": "i32", "like": "*fp32"}
+PARAMETERS |= {"found": "*fp32", "quantiles": "*fp32", "table": "*fp32"}
+PARAMETERS |= dict.fromkeys(("count", "size", "height", "width", "step"), "i32")
 
 
 @triton.jit
@@ -31,12 +30,15 @@ def _works_in_float64(whole, real, length, like):
     triton.language.store(like, triton.language.load(whole).to(triton.language.float64) / 3)
 
 
-def compile_for(capability, kernel, dtype, **constants):
+def compile_for(capability, kernel, *values, **types):
+    """`values` are the constants, in order."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    signature = {"whole": "*i64", "real": "*fp32", "length": "i32", "like": f"*{NAMES[dtype]}"}
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    signature = {name: (PARAMETERS | types).get(name, "constexpr") for name in kernel.arg_names}
+    names = [name for name, kind in signature.items() if kind == "constexpr"]
+    constants = dict(zip(names, map(launch.in_tritons_terms, values), strict=True))
+    source = ASTSource(kernel, signature, constants)
     code = triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm
     # Most cards run these at a thirty-second of their speed, or less.
     assert not re.search(r"\.f64\b|cvt\S*\.f32\.[su]64", code["ptx"]), "it computes in float64"
@@ -46,30 +48,34 @@ def compile_for(capability, kernel, dtype, **constants):
 @pytest.mark.parametrize("turn", range(4), ids=["sm_75", "sm_80", "sm_89", "sm_90"])
 def test_kernels_compile(turn):
     """Each card gets every image dtype, and every value of each option, in its own pairings."""
-    from gpuaug.backends.triton import kernels
+    from gpuaug.backends.triton import kernels, steps
+    from gpuaug.transforms.mixing import kernel
 
     capability = (75, 80, 89, 90)[turn]
     options = [(3, 3, False), (3, 1, True), (1, 3, False), (3, 3, True)]
-    names = "INPUTS", "OUTPUTS", "BICUBIC"
+    stored = itertools.islice(itertools.cycle(launch.STORED_TYPES), 4 * turn, None)
     rotated = itertools.islice(itertools.cycle(options), turn, None)
-    for dtype, values in zip(launch.IMAGE_TYPES, rotated, strict=False):
-        constants = dict(zip(names, values, strict=True))
-        assert compile_for(capability, kernels.images, dtype, **constants, TILE=launch.TILE)
-    for dtype in (torch.int64, launch.LABEL_TYPES[1 + turn]):
-        assert compile_for(capability, kernels.labels, dtype, TILE=launch.TILE)
+    for dtype, source, values in zip(launch.IMAGE_TYPES, stored, rotated, strict=False):
+        assert compile_for(capability, kernels.images, dtype, source, *values, launch.TILE)
+    for types in ((torch.int64, torch.uint8), (launch.LABEL_TYPES[1 + turn], torch.int32)):
+        assert compile_for(capability, kernels.labels, *types, launch.TILE)
+    assert compile_for(capability, steps.steps, launch.TILE)
+    assert compile_for(capability, steps.statistics, launch.BLOCK)
+    for kind in ("*fp32", ("*i64", "*u8", "*bf16", "*i1")[turn]):
+        assert compile_for(capability, kernel.mix, kernel.BLOCK, source=kind, target=kind)
 
 
 def test_compiling_catches_a_planted_mistake():
     with pytest.raises(triton.CompilationError, match="total"):
-        compile_for(75, _breaks_only_when_compiled, torch.float32)
+        compile_for(75, _breaks_only_when_compiled)
     with pytest.raises(AssertionError, match="float64"):
-        compile_for(75, _works_in_float64, torch.float32)
+        compile_for(75, _works_in_float64)
 
 
 def build_a_kernel():
     from gpuaug.backends.triton import kernels
 
-    compile_for(75, kernels.labels, torch.int64, TILE=launch.TILE)
+    compile_for(75, kernels.labels, torch.int64, torch.uint8, launch.TILE)
 
 
 def build_a_c_helper():

@@ -9,8 +9,13 @@ from gpuaug import GpuaugWarning
 from gpuaug.backends import triton as launch
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.plan.ops import Colour, Fill
+from gpuaug.plan.rows import take
+from gpuaug.plan.steps.channels import Jitter
+from gpuaug.plan.steps.function import Call
+from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.tones import Quantize
 from tests.backends import programs
+from tests.backends.pixels.examples import GROUPS
 from tests.backends.programs import (
     crop,
     image_job,
@@ -37,7 +42,8 @@ def with_triton(layout=torch.channels_last):
 
 def compare(make_jobs, tolerance, layout=torch.channels_last):
     backend, jobs = with_triton(layout), make_jobs()
-    assert all("Triton" in backend.route(job)[1][1] for job in jobs)
+    routes = [stage for job in jobs for stage in backend.route(job)[1:]]
+    assert all("Triton" in runner for stage, runner in routes if stage != "Displacement")
     found = rendered(backend, jobs)
     assert backend.notes == []
     for ours, theirs in zip(found, programs.reference(make_jobs()), strict=True):
@@ -75,6 +81,61 @@ def test_masks():
         ]
 
     compare(jobs, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.float16, np.float32])
+def test_each_type_of_source(dtype):
+    pixels = (PIXELS * 100.0 - 9000 * (dtype != np.uint16)).astype(dtype)
+    cubic = [resize(SIZE, SMALL, "bicubic")]
+    # In units a hundred times smaller than a level.
+    compare(lambda: [image_job(pixels, ops) for ops in (SHRINK_AND_TURN, cubic)], tolerance=0.1)
+
+
+def test_a_hole_in_a_depth_map_spreads_no_further_than_on_the_cpu():
+    depths = PIXELS[..., :1].astype(np.float32)
+    depths[20, 30] = np.nan
+
+    def jobs():
+        plans = [crop(3, 4, (30, 40))], [rotate(SIZE, 30, fill=Fill())]
+        return [mask_job(depths, ops, torch.float32, None, np.nan, labels=False) for ops in plans]
+
+    for ours, theirs in zip(
+        rendered(with_triton(), jobs()), programs.reference(jobs()), strict=True
+    ):
+        assert_close(ours, theirs, atol=0.01, rtol=0, equal_nan=True)
+
+
+def test_perspective_and_mirrored_edges():
+    smooth = programs.picture(np.random.default_rng(0), SIZE)
+    tilts = (0.004, -0.003), (-0.02, 0.0)  # The second sees the horizon.
+    plans = [
+        [warp((1.1, 0.1, -2, -0.1, 1, 1, *t), SIZE, "bilinear", None, programs.FILL)] for t in tilts
+    ]
+    for edge in ("reflect", "symmetric"):
+        plans += [
+            [rotate(SIZE, 25, how, zoom, edge)] for how, zoom in (("bilinear", 0.3), ("nearest", 1))
+        ]
+    compare(lambda: [image_job(smooth, ops) for ops in plans], tolerance=1.01)
+    compare(lambda: [mask_job(PIXELS[..., :1].copy(), ops) for ops in plans], tolerance=0)
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+def test_every_step_in_one_launch(channels, card):
+    """Values overshoot [0, 1], and a side is no multiple of a tile's."""
+    pixels = (PIXELS[:29, :37, :channels] ** 2.0 / 50000 - 0.1).astype(np.float32)
+    fused = {name: step for name, step in GROUPS.items() if not isinstance(step, Call | Jpeg)}
+    steps = [take(step, [row]) for step in fused.values() for row in range(2)]
+    if channels == 1:
+        steps = [step.bind(1, None) if isinstance(step, Jitter) else step for step in steps]
+        steps = [step for step in steps if len(getattr(step, "values", None) or ()) < 3]
+
+    def jobs():
+        lasts = (np.zeros((29, 37, step.channels_after(channels)), np.float32) for step in steps)
+        pairs = zip(steps, lasts, strict=True)
+        return [programs.followed_by(image_job(pixels), step, image_job(x)) for step, x in pairs]
+
+    compare(jobs, tolerance=2e-5)
+    assert card is None or (card.count("triton steps"), card.count("triton statistics")) == (2, 1)
 
 
 def test_whole_pixel_moves_are_exact():
