@@ -108,6 +108,8 @@ def warp_any(
     taps = 1 if sampling == passes.NEAREST else 2 if sampling == passes.BILINEAR else 4
     shift = NEAREST_BIAS if taps == 1 else -0.5
     ceiling = packed[CEILING]
+    if taps == 2 and edge == passes.EDGE:
+        return _warp_bilinear(source, packed, start, stop, y, row, plane_stride, gain, like)
     for x in range(start, stop):
         u, v = mapped(packed, MATRIX, x, y)
         u, v = min(max(u + shift, -FAR), FAR), min(max(v + shift, -FAR), FAR)
@@ -126,6 +128,35 @@ def warp_any(
                 total = min(max(total, 0.0), ceiling)
             value = np.float32(total) * gain[channel] + gain[source.channels + channel]
             pointer(row + channel * plane_stride, _F32)[x] = value
+
+
+@helper
+def _warp_bilinear(
+    source: Pixels, packed: Packed, start: int, stop: int, y: int, row: int, plane_stride: int,
+    gain: Any, like: Any,
+) -> None:  # fmt: skip
+    """The usual case of `warp_any`, which follows a colour step in every policy."""
+    for x in range(start, stop):
+        u, v = mapped(packed, MATRIX, x, y)
+        u, v = min(max(u - 0.5, 0.0), source.width - 1), min(max(v - 0.5, 0.0), source.height - 1)
+        across, down = np.float32(u - int(u)), np.float32(v - int(v))
+        # A neighbour of no weight is not read: it may be a NaN, or lie outside.
+        right, below = source.pixel_stride * (across > 0), source.row_stride * (down > 0)
+        at = source.address + int(v) * source.row_stride + int(u) * source.pixel_stride
+        for channel in range(source.channels):
+            upper = _between(pointer(at, like)[0], pointer(at + right, like)[0], across)
+            lower = _between(
+                pointer(at + below, like)[0], pointer(at + below + right, like)[0], across
+            )
+            value = _between(upper, lower, down) * gain[channel] + gain[source.channels + channel]
+            pointer(row + channel * plane_stride, _F32)[x] = value
+            at += source.channel_stride
+
+
+@helper
+def _between(first: Any, second: Any, share: Any) -> Any:
+    blend = np.float32(first) * (np.float32(1) - share) + np.float32(second) * share
+    return blend if share > 0 else np.float32(first)
 
 
 @helper

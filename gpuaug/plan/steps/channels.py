@@ -149,9 +149,8 @@ def _blend_in_torch(pixels: Tensor, blends: ndarray, shares: list[Tensor]) -> Te
 def _luminance(pixels: Tensor) -> Tensor:
     if pixels.shape[1] == 1:
         return pixels
-    from kornia.color import rgb_to_grayscale
-
-    return rgb_to_grayscale(pixels, upload(LUMA, np.float32, pixels.device))
+    red, green, blue = pixels.split(1, dim=1)
+    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
 def _turn_in_torch(pixels: Tensor, turn: Tensor) -> Tensor:

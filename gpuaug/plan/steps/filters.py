@@ -18,6 +18,8 @@ from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped
 
 _NEGLIGIBLE_TAP = 1e-8
+# Values that are summed while they stay in the nearest cache.
+_RUN = 2048
 
 
 @dataclass(frozen=True)
@@ -42,44 +44,68 @@ class Blur(PixelOp):
         return filter2d_separable(pixels.contiguous(), across, down, border_type="reflect")
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
-        across, down = (
-            t[t > _NEGLIGIBLE_TAP].astype(float32) for t in self._taps(self.sigmas[row])
-        )
-        if len(across) // 2 >= image.shape[2] or len(down) // 2 >= image.shape[1]:
+        if self.width // 2 >= image.shape[2] or self.height // 2 >= image.shape[1]:
             raise ValueError(f"{self} would read outside an image of shape {image.shape}.")
-        _blur(image, out := np.empty_like(image), across, down)
-        return out
+        across, down = map(_outward, self._taps(self.sigmas[row]))
+        _blur(image, across, down)
+        return image
+
+
+def _outward(taps: ndarray) -> ndarray:
+    """An even number of the taps from the centre on, with the centre's halved."""
+    half = taps[len(taps) // 2 :].astype(float32)
+    half[0] /= 2
+    half = half[half > _NEGLIGIBLE_TAP]
+    return np.append(half, float32(0)) if len(half) % 2 else half
 
 
 @helper
 def _reflected(position: int, length: int) -> int:
-    return length - 1 - abs(length - 1 - abs(position))
+    return max(length - 1 - abs(length - 1 - abs(position)), 0)
 
 
 @helper
-def _add_scaled(total: ndarray, values: ndarray, weight: float32) -> None:
-    for at in range(len(total)):
-        total[at] += values[at] * weight
+def _convolve(values: ndarray, out: ndarray, taps: ndarray, stride: int) -> None:
+    """Symmetric taps, `stride` apart. Four go together, since storing a sum takes the time."""
+    reach = (len(taps) - 1) * stride
+    for start in range(0, len(values) - 2 * reach, _RUN):
+        total = out[start : min(start + _RUN, len(values) - 2 * reach)]
+        total[:] = 0
+        for k in range(0, len(taps), 2):
+            # A tap of no weight must not bring in a NaN.
+            centre, near, far = start + reach, k * stride, (k + 1 if taps[k + 1] else k) * stride
+            a, b = values[centre - near :], values[centre + near :]
+            c, d, inner, outer = (
+                values[centre - far :],
+                values[centre + far :],
+                taps[k],
+                taps[k + 1],
+            )
+            for at in range(len(total)):
+                total[at] += (a[at] + b[at]) * inner + (c[at] + d[at]) * outer
 
 
 @kernel
-def _blur(planes: ndarray, out: ndarray, across: ndarray, down: ndarray) -> None:
+def _blur(planes: ndarray, across: ndarray, down: ndarray) -> None:
+    """In place. A plane with its reflected margins is one long line, whose loops vectorise well."""
     channels, height, width = planes.shape
-    margin = len(across) // 2
-    line = np.empty(width + 2 * margin, float32)
-    middle = line[margin : margin + width]
+    left, top = len(across) - 1, len(down) - 1
+    padded = np.empty((height + 2 * top, width + 2 * left), float32)
+    line, between = padded.reshape(-1), np.empty(height * padded.shape[1], float32)
     for channel in range(channels):
+        for y in range(len(padded)):
+            source, middle = planes[channel, _reflected(y - top, height)], padded[y, left:]
+            for x in range(width):
+                middle[x] = source[x]
+            for x in range(1, left + 1):
+                padded[y, left - x] = source[_reflected(x, width)]
+                middle[width - 1 + x] = source[_reflected(width - 1 + x, width)]
+        _convolve(line, between, down, padded.shape[1])
+        _convolve(between, line, across, 1)
         for y in range(height):
-            middle[:] = 0
-            for tap in range(len(down)):
-                source = planes[channel, _reflected(y + tap - len(down) // 2, height)]
-                _add_scaled(middle, source, down[tap])
-            for x in range(1, margin + 1):
-                line[margin - x], line[margin + width - 1 + x] = middle[x], middle[width - 1 - x]
-            target = out[channel, y]
-            target[:] = 0
-            for tap in range(len(across)):
-                _add_scaled(target, line[tap:], across[tap])
+            blurred, target = padded[y], planes[channel, y]
+            for x in range(width):
+                target[x] = blurred[x]
 
 
 @dataclass(frozen=True)
