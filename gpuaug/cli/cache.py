@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from gpuaug._errors import BadSample, StorageFailure
 from gpuaug.datasets.reading.files import as_name, image_files, join
-from gpuaug.storage.cache.disk import DiskCache
+from gpuaug.storage.cache.disk import VERSIONS, DiskCache
 from gpuaug.storage.cache.settings import format_size, parse_size
 from gpuaug.storage.sources.reading import close_idle_connections
 
@@ -46,17 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
     if (arguments.action == "warm") != bool(arguments.paths):
         print("Name the data after `warm`, and the cache's own folder with --dir.", file=sys.stderr)
         return 2
-    cache = DiskCache(arguments.dir, arguments.size)
+    caches = [DiskCache(arguments.dir, arguments.size, version) for version in VERSIONS]
+    cache = caches[0]
     try:
         if arguments.action == "warm":
             return _warm(cache, arguments.paths)
-        files, size = cache.clear() if arguments.action == "clear" else cache.usage()
+        held = [one.clear() if arguments.action == "clear" else one.usage() for one in caches]
+        files, size = map(sum, zip(*held, strict=True))
         if arguments.action == "clear":
             print(f"Removed {files:,} files ({format_size(size)}) from {cache.root.parent}")
         else:
             print(f"Folder  {cache.root.parent}")
             print(f"Files   {files:,}")
             print(f"Size    {format_size(size)}")
+            print(f"Compact {held[1][0]:,} of the files, in {format_size(held[1][1])}")
             print(f"Budget  {format_size(cache.budget(size))}")
         return 0
     except (BadSample, OSError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -25,6 +26,7 @@ from gpuaug.samples.collate import collate, filled
 
 if TYPE_CHECKING:
     from gpuaug.loader import DataLoader
+    from gpuaug.storage.store import Store
 
 _EMPTIED: Any = object()
 _UNEQUAL_STEPS = (
@@ -125,6 +127,8 @@ class Pass(_BaseDataLoaderIter):
         assert fetched is not None
         if not rows and not fetched.is_collated:
             return _EMPTIED
+        if (store := self._session.store) is not None and store.is_outgrown:
+            self._warn_outgrown(store, batch)
         with nested_scope(self._key_of(batch) + b"/batch"):
             result = fetched.collated if fetched.is_collated else self._collate(rows)
             if self._loader.batch_transform is not None:
@@ -140,6 +144,14 @@ class Pass(_BaseDataLoaderIter):
         self._session.recorder.add(batch, samples, perf_counter() - asked_at, step, collating)
         self._left_at = perf_counter()
         return result
+
+    def _warn_outgrown(self, store: Store, batch: Batch) -> None:
+        files = [table.files(at).values() for table, at in filter(None, batch.samples)]
+        if any(files):
+            sampler = self._loader._samplers()[-1]
+            is_subset = isinstance(sampler, data.SubsetRandomSampler)
+            count = operator.length_hint(sampler if is_subset else self._loader.dataset)
+            store.warn_outgrown([[reading for _, reading in own] for own in files], count or None)
 
     def _key_of(self, batch: Batch) -> bytes:
         assert batch.fetched is not None

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
-from gpuaug._errors import StorageFailure
+from gpuaug._errors import GpuaugWarning, StorageFailure
 from gpuaug._redaction import name_of as name_of
 from gpuaug.codecs.types import Opened, Reading, Source
-from gpuaug.storage.cache.disk import DiskCache
-from gpuaug.storage.cache.pixels import Candidate, PixelCache, keeps_pixels, key_of
-from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, is_on
+from gpuaug.storage.cache import compact
+from gpuaug.storage.cache.demand import Demand
+from gpuaug.storage.cache.disk import COMPACT, DiskCache
+from gpuaug.storage.cache.pixels import (
+    Candidate,
+    CompactCandidate,
+    Key,
+    PixelCache,
+    keeps_pixels,
+    key_of,
+)
+from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, format_size, uses_disk
 from gpuaug.storage.opened import EncodedImage
 from gpuaug.storage.read_ahead import ReadAhead, Ticket
 from gpuaug.storage.sources.archives import distrust_archives
-from gpuaug.storage.sources.reading import read_bytes
+from gpuaug.storage.sources.reading import read_bytes, read_stamped
 
 # After this many hits in a row, the latency of storage no longer matters.
 _HITS_THAT_HIDE_STORAGE = 256
@@ -30,7 +41,7 @@ class Counters(NamedTuple):
 
     `files_read` and `bytes_read` count reads of the sources themselves. With any cache on, each
     file is a hit if some cache had it, and a miss otherwise. `cached_bytes` is the memory that
-    this store's decoded pixels take now.
+    this store's entries in RAM and on the device take now.
     """
 
     files_read: int = 0
@@ -47,13 +58,26 @@ def open_now(source: Source, reading: Reading) -> Opened:
     return EncodedImage(name_of(source), data, reading)
 
 
+class _CompactName(str):
+    """A source, which takes the `variant` of its entry on disk through the queue of reads."""
+
+    variant: str
+
+
+class _Uncompacted(bytes):
+    """What is read for a `_CompactName` that has no entry yet: the file, with its `stamp`."""
+
+    stamp: str
+
+
 class _Reader:
     """Reads through the disk cache, and counts. I/O threads hold this rather than the store."""
 
     def __init__(self, cache: Cache | None) -> None:
         cache = cache or Cache()
-        has_disk = is_on(cache.disk) or (cache.dir is not None and cache.disk is None)
-        self._disk = DiskCache(cache.dir, bytes_in(cache.disk)) if has_disk else None
+        has_disk, budget = uses_disk(cache), bytes_in(cache.disk)
+        self.disk = DiskCache(cache.dir, budget) if has_disk else None
+        self.compact = DiskCache(cache.dir, budget, COMPACT) if has_disk and cache.quality else None
         self.has_cache = has_disk or keeps_pixels(cache)
         self.closed = threading.Event()
         self.files = self.size = self.disk_hits = self.retries = 0
@@ -62,10 +86,13 @@ class _Reader:
         # It would open a connection that nobody is left to close.
         if self.closed.is_set():
             raise StorageFailure("the loader was closed before this was read.", name_of(source))
-        if self._disk is None:
+        if self.disk is None:
             data = read_bytes(source, self._pause)
         else:
-            data, is_hit = self._disk.read(source, self._pause)
+            if isinstance(source, _CompactName):
+                data, is_hit = self._read_compact(str(source), source.variant)
+            else:
+                data, is_hit = self.disk.read(source, self._pause)
             if is_hit:
                 self.disk_hits += 1
                 return data
@@ -73,6 +100,17 @@ class _Reader:
         self.files += 1
         self.size += size
         return data
+
+    def _read_compact(self, source: str, variant: str) -> tuple[bytes, bool]:
+        assert self.disk is not None
+        assert self.compact is not None
+        if entry := self.compact.find(source, self._pause, variant):
+            return entry[0], True
+        copy = self.disk.find(source, self._pause)
+        data, stamp = copy or read_stamped(source, self._pause)
+        file = _Uncompacted(data)
+        file.stamp = stamp
+        return file, copy is not None
 
     def _pause(self, seconds: float) -> bool:
         self.retries += 1
@@ -104,13 +142,44 @@ class Request:
         store._hits_at_last_miss = store._pixel_hits
         if not isinstance(source, str):
             store._encoded_misses += 1
+        if pixels.quality:
+            # Nothing sets `encoded`, though the protocol would allow it.
+            return cast(Opened, self._open_compact(pixels, key, pixels.quality))
         return Candidate(pixels, key, name_of(source), self._bytes())
+
+    def _open_compact(self, pixels: PixelCache, key: Key, quality: int) -> CompactCandidate:
+        source, reading, disk = self.source, self.reading, self.store._reader.compact
+        name, data, stamp = name_of(source), self._bytes(), None
+        if isinstance(data, _Uncompacted):
+            stamp, data = data.stamp, bytes(data)
+        elif disk is not None and isinstance(source, str):
+            entry = compact.CompactImage.from_bytes(name, reading, data)
+            return CompactCandidate(pixels, key, entry, entry.header, lambda: entry)
+        image = EncodedImage(name, data, reading)
+
+        def make() -> compact.CompactImage:
+            made = compact.compress(image, data, reading, quality, pixels.max_side)
+            if disk is not None and stamp is not None:
+                variant = compact.variant(reading, quality, pixels.max_side)
+                disk.keep(str(source), stamp, made.to_bytes(), variant)
+            return made
+
+        header = compact.compact_header(image, reading, pixels.max_side)
+        return CompactCandidate(pixels, key, image, header, make)
 
     def _bytes(self) -> bytes:
         if not isinstance(self.source, str):
             return self.source
-        ticket, ahead = self.ticket, self.store._ahead
-        return ahead.read(self.source) if ticket is None else ahead.take(ticket)
+        store, ticket = self.store, self.ticket
+        if ticket is not None:
+            data = store._ahead.take(ticket)
+        elif store._reader.disk is None:
+            return store._ahead.read(self.source)
+        else:
+            data = store._ahead.read(store._name_to_read(self.source, self.reading))
+        if (disk := store._reader.disk) is not None:
+            store._disk_demand.add(self.reading, len(data), not disk.is_full)
+        return data
 
     def cancel(self) -> None:
         """Free whatever was read, and read no more. It is safe at any time, on any thread."""
@@ -131,6 +200,7 @@ class Store:
         self._latency = self._ahead.latency
         self._pixels = PixelCache(cache, device) if cache and keeps_pixels(cache) else None
         self._pixel_hits = self._hits_at_last_miss = self._encoded_misses = 0
+        self._disk_demand, self._has_warned = Demand(), False
         self._process = os.getpid()
         self._release = weakref.finalize(
             self, _release, self._process, self._reader, self._ahead, self._pixels
@@ -143,8 +213,44 @@ class Store:
         if self._latency.is_slow and isinstance(source, str):
             is_cached = self._pixels is not None and (source, reading) in self._pixels.entries
             if not is_cached and self._release.alive:
-                return Request(self, source, reading, self._ahead.submit(source))
+                ticket = self._ahead.submit(self._name_to_read(source, reading))
+                return Request(self, source, reading, ticket)
         return Request(self, source, reading)
+
+    def _name_to_read(self, source: str, reading: Reading) -> str:
+        if self._reader.compact is None or self._pixels is None or not self._pixels.quality:
+            return source
+        name = _CompactName(source)
+        name.variant = compact.variant(reading, self._pixels.quality, self._pixels.max_side)
+        return name
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether a plain cache has turned a file away, and the user has yet to be told."""
+        is_unmet = self._pixels is not None and self._pixels.demand.is_unmet
+        return (is_unmet or self._disk_demand.is_unmet) and not self._has_warned
+
+    def warn_outgrown(self, samples: Sequence[Sequence[Reading]], count: int | None) -> None:
+        """Give the size of `count` samples like these, each a list of its files' readings."""
+        self._has_warned, pixels = True, self._pixels
+        remedy = "Pass Cache(quality=95) to keep photographs as JPEG, and masks and depth exactly"
+        if pixels is not None and pixels.demand.is_unmet:
+            where, demand = f"the cache, which is full at {format_size(pixels.size)}", pixels.demand
+            form, remedy = "Decoded", f"{remedy}, in RAM at a fraction of that size"
+        else:
+            where, demand, form = "the disk cache", self._disk_demand, "As files"
+            remedy += " (after `gpuaug cache clear`; JPEGs shrink only with max_side too)"
+        size = demand.per_sample(samples)
+        if count is None:
+            taken = f"each sample takes about {format_size(size)}"
+        else:
+            taken = f"its {count:,} samples take about {format_size(size * count)}"
+        warnings.warn(
+            f"The dataset does not fit {where}. {form}, {taken}, so the rest is read again in "
+            f"every pass. {remedy}. Or raise the budget.",
+            GpuaugWarning,
+            stacklevel=5,
+        )
 
     @property
     def reads_ahead(self) -> bool:

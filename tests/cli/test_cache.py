@@ -53,6 +53,15 @@ def test_show_and_clear(gpuaug_cache, tmp_path, paths):
     assert all(map(os.path.exists, paths))
 
 
+def test_compact_entries_are_shown_and_cleared_too(gpuaug_cache, tmp_path, paths):
+    gpuaug_cache("warm", tmp_path / "data")
+    one_pass(Store(Cache(dir=tmp_path / "cache", quality=95)), paths[:4])
+    shown = gpuaug_cache("show")[1]
+    assert ("Files   10" in shown, "Compact 4 of" in shown) == (True, True)
+    assert "Removed 10 files" in gpuaug_cache("clear")[1]
+    assert not list((tmp_path / "cache").rglob("*.entry"))
+
+
 @pytest.mark.usefixtures("paths")
 def test_warming_fails_where_files_are_left_out(gpuaug_cache, tmp_path):
     status, said = gpuaug_cache("warm", tmp_path / "data", "--size", "6kB")

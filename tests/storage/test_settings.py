@@ -38,6 +38,12 @@ def test_other_bad_settings_are_refused(options):
         Cache(**options)
 
 
+@pytest.mark.parametrize("quality", [0, 101, 0.95, True, "95"])
+def test_a_bad_quality_is_refused(quality):
+    with pytest.raises(ValueError, match=r"quality=.*1 to 100"):
+        Cache(quality=quality)
+
+
 def test_as_cache_spells_out_names_and_touches_nothing(tmp_path):
     cache = Cache(dir=tmp_path / "new", ram="1GB")
     assert pickle.loads(pickle.dumps(as_cache(cache))) == cache

@@ -1,1 +1,1 @@
-"""Keeps bytes on disk, and decoded pixels in memory or on the device."""
+"""Keeps files on disk, decoded pixels in memory or on the device, or compact forms of them."""

@@ -1,4 +1,6 @@
-"""Local copies of slow files. The format is laid out in docs/storage.md, and must stay readable.
+"""Local copies of slow files (version 1), or compact entries made from them (version 2).
+
+Both formats are laid out in docs/storage.md, and must stay readable.
 
 Readers take no lock: an entry appears by a rename, and carries its own checksum. Writers take
 turns, so the budget holds across processes and a kill leaves at most one partial file.
@@ -22,6 +24,7 @@ from typing import IO
 
 from gpuaug._errors import BadSample, warn_once
 from gpuaug._machine import home
+from gpuaug.storage.cache.settings import format_size
 from gpuaug.storage.failures import Pause
 from gpuaug.storage.sources import local
 from gpuaug.storage.sources import reading as sources
@@ -31,8 +34,7 @@ try:
 except ImportError:  # Windows, where processes may overrun the budget between them.
     fcntl = None  # type: ignore[assignment]
 
-FOLDER = "gpuaug-files-v1"
-_MAGIC = b"GPUAUG\x00\x01"
+COPIES, COMPACT = VERSIONS = 1, 2
 # The magic, the key, a CRC-32 of all that follows the header, and the lengths of stamp and data.
 _HEADER = struct.Struct("<8s32sIIQ")
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.entry")
@@ -46,8 +48,17 @@ _LOCK_SECONDS = 30.0
 class DiskCache:
     """One loader's view of a cache folder. Nothing is touched before the first read."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, budget: int | None = None) -> None:
-        self.root = Path(home() if folder is None else folder).expanduser().absolute() / FOLDER
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        budget: int | None = None,
+        version: int = COPIES,
+    ) -> None:
+        folder = Path(home() if folder is None else folder).expanduser().absolute()
+        roots = {number: folder / f"gpuaug-files-v{number}" for number in VERSIONS}
+        self.root = roots.pop(version)
+        self._other_ledgers = [root / _LEDGER for root in roots.values()]
+        self._version, self._magic = version, b"GPUAUG\0" + bytes([version])
         self._budget = budget
         self._writing = threading.Lock()
         self._has_counted = False
@@ -55,25 +66,36 @@ class DiskCache:
         self._too_large = 1 << 63
         self._checked_urls: set[bytes] = set()
         self.not_kept = 0
+        self.is_full = False
 
     def read(self, source: str, pause: Pause = time.sleep) -> tuple[bytes, bool]:
         """The file's bytes, and whether they came from the cache."""
-        name = sources.absolute(source)
-        key = hashlib.sha256(name.encode(errors="surrogateescape")).digest()
-        entry = self._load(key)
-        if entry is not None and key in self._checked_urls:
+        if (entry := self.find(source, pause)) is not None:
             return entry[0], True
-        if entry is not None and entry[1] and entry[1] == sources.read_stamp(source, pause):
-            data, is_hit = entry[0], True
+        data, stamp = sources.read_stamped(source, pause)
+        self.keep(source, stamp, data)
+        return data, False
+
+    def find(self, source: str, pause: Pause, variant: str = "") -> tuple[bytes, str] | None:
+        """An entry's data and stamp, unless it is missing, damaged or stale."""
+        entry = self._load(key := _key(source, variant))
+        if entry is None or key in self._checked_urls:
+            return entry
+        if not entry[1] or entry[1] != sources.read_stamp(source, pause):
+            return None
+        self._trust(source, key)
+        return entry
+
+    def keep(self, source: str, stamp: str, data: bytes, variant: str = "") -> None:
+        if self._save(key := _key(source, variant), stamp, data):
+            self._trust(source, key)
         else:
-            (data, stamp), is_hit = sources.read_stamped(source, pause), False
-            if not self._save(key, stamp, data):
-                self.not_kept += 1
-                return data, False
+            self.not_kept += 1
+
+    def _trust(self, source: str, key: bytes) -> None:
         # A round trip for each file in each epoch would undo most of the gain.
         if sources.is_remote(source):
             self._checked_urls.add(key)
-        return data, is_hit
 
     def _path(self, key: bytes) -> str:
         name = key.hex()
@@ -87,20 +109,22 @@ class DiskCache:
         except (OSError, BadSample, struct.error):
             return None
         body = memoryview(raw)[_HEADER.size :]
-        if (magic, own_key, stamp_size + size, crc) != (_MAGIC, key, len(body), zlib.crc32(body)):
+        expected = self._magic, key, len(body), zlib.crc32(body)
+        if (magic, own_key, stamp_size + size, crc) != expected:
             return None
         return bytes(body[stamp_size:]), bytes(body[:stamp_size]).decode(errors="replace")
 
     def _save(self, key: bytes, stamp: str, data: bytes) -> bool:
         mark = stamp.encode(errors="replace")
-        head = _HEADER.pack(_MAGIC, key, zlib.crc32(data, zlib.crc32(mark)), len(mark), len(data))
+        crc = zlib.crc32(data, zlib.crc32(mark))
+        head = _HEADER.pack(self._magic, key, crc, len(mark), len(data))
         path = self._path(key)
         if self._is_broken or (len(data) >= self._too_large and not os.path.exists(path)):
             return False
         try:
             with self._turn_to_write() as ledger:
                 if not self._reserve(ledger, path, len(head) + len(mark) + len(data)):
-                    self._too_large = min(self._too_large, len(data))
+                    self._too_large, self.is_full = min(self._too_large, len(data)), True
                     return False
                 self._write(path, head + mark, data)
         except OSError as error:
@@ -142,14 +166,24 @@ class DiskCache:
         recorded = ledger.read(_LEDGER_DIGITS)
         is_sound = len(recorded) == _LEDGER_DIGITS and recorded.isdigit()
         used = int(recorded) if is_sound else self.usage()[1]
+        # The versions share the budget, though not a lock, so each may overrun it by an entry.
+        others = sum(map(_recorded_in, self._other_ledgers))
         # Kills, and entries deleted by hand, leave the ledger too high.
-        if is_sound and not self._has_counted and used + growth > self.budget(used):
+        if is_sound and not self._has_counted and not self._fits(used + others, growth):
             self._has_counted = True
             used = self.usage()[1]
-        fits = growth <= 0 or used + growth <= self.budget(used)
+        fits = growth <= 0 or self._fits(used + others, growth)
         ledger.seek(0)
         ledger.write(b"%0*d" % (_LEDGER_DIGITS, max(0, used + growth if fits else used)))
+        if others and not fits and self._version == COMPACT:
+            warn_once(
+                f"The disk cache in {self.root.parent} is full, and {format_size(others)} of it "
+                "is plain copies of files. Raise Cache(disk=...), or run `gpuaug cache clear`."
+            )
         return fits
+
+    def _fits(self, used: int, growth: int) -> bool:
+        return used + growth <= self.budget(used)
 
     def budget(self, used: int) -> int:
         """The given budget, or half of the space that would be free without the cache."""
@@ -203,6 +237,18 @@ class DiskCache:
                 with contextlib.suppress(OSError):  # Absent, or holding another's files.
                     (self.root / f"{number:02x}").rmdir()
         return held
+
+
+def _key(source: str, variant: str) -> bytes:
+    name = sources.absolute(source) + (variant and "\0" + variant)
+    return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
+
+
+def _recorded_in(ledger: Path) -> int:
+    try:
+        return int(ledger.read_bytes())
+    except (OSError, ValueError):  # That version is unused, or was cleared.
+        return 0
 
 
 def _size_of(path: str) -> int:

@@ -1,17 +1,21 @@
-"""The caches of decoded pixels. A full cache keeps what it has, and nothing is ever evicted."""
+"""The caches in RAM and on the device. A full cache keeps what it has, and evicts nothing."""
 
 from __future__ import annotations
 
 import hashlib
 import weakref
 import zlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
 
+from gpuaug._errors import BadSample
 from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
-from gpuaug.storage.cache.settings import Cache, bytes_in, is_on
+from gpuaug.storage.cache.compact import CompactImage
+from gpuaug.storage.cache.demand import Demand
+from gpuaug.storage.cache.settings import Cache, bytes_in, is_on, uses_disk
+from gpuaug.storage.cache.shrinking import decode_at, stored_size
 from gpuaug.storage.cache.tiers import DEVICE_DTYPES, HOST, Account, Tier
 from gpuaug.storage.opened import EncodedImage
 
@@ -19,8 +23,6 @@ Key = tuple[Source, Reading]
 
 # An entry's Python objects, which outweigh the pixels of a thumbnail.
 ENTRY_OVERHEAD = 1024
-# A reduced-scale decode filters poorly, so the antialiased resize is left at least this factor.
-_LEFT_TO_RESIZE = 1.5
 
 
 class CachedImage:
@@ -43,6 +45,21 @@ class CachedImage:
         self.account.freed.append(self.size)
 
 
+class CachedCompact:
+    """A compact image, charged likewise."""
+
+    __slots__ = ("account", "channels", "dtype", "encoded", "header", "name", "patch", "size")
+    is_decoded = False
+
+    def __init__(self, image: CompactImage, account: Account, size: int) -> None:
+        self.account, self.size = account, size
+        self.name, self.header, self.encoded = image.name, image.header, image.encoded
+        self.channels, self.dtype, self.patch = image.channels, image.dtype, image.patch
+
+    def __del__(self) -> None:
+        self.account.freed.append(self.size)
+
+
 # Loaders share pixels only when they have read the same bytes, so none is served stale ones.
 _in_any_loader: weakref.WeakValueDictionary[Hashable, CachedImage] = weakref.WeakValueDictionary()
 
@@ -52,22 +69,25 @@ def key_of(source: Source, reading: Reading) -> Key:
 
 
 def keeps_pixels(cache: Cache) -> bool:
-    return is_on(cache.ram) or is_on(cache.device) or cache.max_side is not None
+    return is_on(cache.ram) or is_on(cache.device) or bool(cache.max_side or cache.quality)
 
 
 class PixelCache:
-    """One loader's decoded images. `entries` may be read from any thread with no lock."""
+    """One loader's images in memory. `entries` may be read from any thread with no lock."""
 
     def __init__(self, cache: Cache, device: torch.device | None) -> None:
-        self.entries: dict[Key, CachedImage] = {}
-        self.max_side = cache.max_side
+        self.entries: dict[Key, Opened] = {}
+        self.max_side, self.quality = cache.max_side, cache.quality
+        self.demand = Demand()
         self._closed = False
         ram, card = bytes_in(cache.ram), bytes_in(cache.device)
         on_card = is_on(cache.device) and device is not None and device.type == "cuda"
         self._card = Tier(device, card) if on_card and device is not None else None
         if not on_card and card is not None:
             ram = max(card, ram or 0)
-        self._host = Tier(HOST, ram)
+        is_asked_for = is_on(cache.ram) or is_on(cache.device)
+        is_implied = cache.ram is None and (cache.max_side or not uses_disk(cache))
+        self._host = Tier(HOST, 0 if cache.quality and not (is_asked_for or is_implied) else ram)
         self._overflows_to_host = is_on(cache.ram) or not on_card
 
     @property
@@ -75,9 +95,11 @@ class PixelCache:
         return self._host.used + (self._card.used if self._card else 0)
 
     def _tiers(self, dtype: np.dtype) -> list[Tier]:
+        """Where decoded pixels may lie. With a quality, RAM is for compact images alone."""
+        host = [] if self.quality else [self._host]
         if self._card is None or dtype not in DEVICE_DTYPES:
-            return [self._host]
-        return [self._card, self._host] if self._overflows_to_host else [self._card]
+            return host
+        return [self._card, *host] if self._overflows_to_host else [self._card]
 
     def has_room(self, size: int, dtype: np.dtype) -> bool:
         return any(tier.has_room(size + ENTRY_OVERHEAD) for tier in self._tiers(dtype))
@@ -114,7 +136,21 @@ class PixelCache:
             return kept
         return patch
 
-    def _keep(self, key: Key, entry: CachedImage, tier: Tier) -> bool:
+    def admit_compact(self, key: Key, image: CompactImage) -> Opened:
+        """Keep it decoded on the card, or else as it is in RAM, and return what is to be used."""
+        dtype = _likely_dtype(image, key[1])
+        if self._card is not None:
+            # Otherwise a batch would depend on which of its files the card had room for.
+            image.encoded, image.is_full_scale = None, True
+            if self.has_room(_decoded_bytes(image, dtype, self.max_side), dtype):
+                self.admit(key, object(), image, image.patch())
+        size, host = len(image.data) + ENTRY_OVERHEAD, self._host
+        is_wanted = self._overflows_to_host or dtype not in DEVICE_DTYPES
+        if is_wanted and not self._closed and key not in self.entries and host.reserve(size):
+            self._keep(key, CachedCompact(image, host.account, size), host)
+        return self.entries.get(key, image)
+
+    def _keep(self, key: Key, entry: CachedImage | CachedCompact, tier: Tier) -> bool:
         with tier.account.lock:
             # Two threads may have decoded the same file at once.
             is_second = key in self.entries
@@ -145,56 +181,65 @@ class Candidate(EncodedImage):
         if self._whole is not None:
             return self._whole
         cache, key = self._cache, self._key
-        size = _stored_size(self.header, cache.max_side)
-        is_labels = key[1].mode == "labels"
-        # Labels show their type only once decoded, and nearly always fit a byte.
-        dtype = np.dtype(np.uint8) if is_labels else self.dtype
-        has_room = cache.has_room(size[0] * size[1] * self.channels * dtype.itemsize, dtype)
+        size, dtype = stored_size(self.header, cache.max_side), _likely_dtype(self, key[1])
+        needed = _decoded_bytes(self, dtype, cache.max_side)
+        has_room = cache.has_room(needed, dtype)
         identity = (key, size, len(self._bytes), zlib.crc32(self._bytes))
         whole = cache.borrow(key, identity, dtype)
         if whole is None:
             if not has_room and size == (self.header.height, self.header.width):
+                cache.demand.add(key[1], needed + ENTRY_OVERHEAD, is_kept=False)
                 return super().patch(window)
-            whole = cache.admit(key, identity, self, self._decode_at(size, is_labels))
+            whole = decode_at(super().patch, self.header, size, key[1].mode == "labels")
+            whole = cache.admit(key, identity, self, whole)
+        cache.demand.add(key[1], whole.pixels.nbytes + ENTRY_OVERHEAD, key in cache.entries)
         self._whole = whole
         return whole
 
-    def _decode_at(self, size: tuple[int, int], is_labels: bool) -> Patch:
-        header = self.header
-        if size == (header.height, header.width):
-            return super().patch()
-        factor = max(header.height, header.width) / max(size) / _LEFT_TO_RESIZE
-        reduce = 1 if is_labels else next((r for r in (8, 4, 2) if r <= factor), 1)
-        whole = super().patch(None, reduce)
-        pixels = np.asarray(whole.pixels)
-        return whole._replace(
-            pixels=_nearest(pixels, size) if is_labels else _antialiased(pixels, size),
-            step_x=whole.step_x * pixels.shape[1] / size[1],
-            step_y=whole.step_y * pixels.shape[0] / size[0],
-        )
+
+class CompactCandidate:
+    """A file on its way into the compact cache. It is read from its entry, admitted or not.
+
+    The entry is made at the first need of it, on a thread that renders: a batch's files are all
+    opened on one thread.
+    """
+
+    is_decoded = False
+
+    def __init__(
+        self,
+        cache: PixelCache,
+        key: Key,
+        image: Opened,
+        header: Header,
+        make: Callable[[], CompactImage],
+    ) -> None:
+        self.name, self.header = image.name, header
+        self.channels, self.dtype = image.channels, image.dtype
+        self._cache, self._key, self._make = cache, key, make
+        self._made: Opened | None = None
+
+    def _entry(self) -> Opened:
+        if self._made is None:
+            self._made = self._cache.admit_compact(self._key, self._make())
+        return self._made
+
+    @property
+    def encoded(self) -> bytes | None:
+        try:
+            return self._entry().encoded
+        except BadSample:
+            return None  # `patch` reports it, where its row alone fails.
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        return self._entry().patch(window, reduce)
 
 
-def _stored_size(header: Header, max_side: int | None) -> tuple[int, int]:
-    height, width = header.height, header.width
-    if max_side is None or max(height, width) <= max_side:
-        return height, width
-    scale = max_side / max(height, width)
-    return max(1, round(height * scale)), max(1, round(width * scale))
+def _likely_dtype(image: Opened, reading: Reading) -> np.dtype:
+    """Labels show their type only once decoded, and nearly always fit a byte."""
+    return np.dtype(np.uint8) if reading.mode == "labels" else image.dtype
 
 
-def _nearest(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(labels.shape, size, strict=False)
-    )
-    return labels.take(rows, axis=0).take(columns, axis=1)
-
-
-def _antialiased(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    working = np.uint8 if pixels.dtype == np.uint8 else np.result_type(pixels.dtype, np.float32)
-    batch = torch.from_numpy(np.require(pixels, working, ["C", "W"]))[None].permute(0, 3, 1, 2)
-    small = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True)
-    result = small[0].permute(1, 2, 0).numpy()
-    if pixels.dtype.kind != "f" and result.dtype.kind == "f":
-        result = np.rint(result)
-    return np.array(result, pixels.dtype, order="C")
+def _decoded_bytes(image: Opened, dtype: np.dtype, max_side: int | None) -> int:
+    height, width = stored_size(image.header, max_side)
+    return height * width * image.channels * dtype.itemsize

@@ -28,6 +28,8 @@ class Cache:
             fills first.
         max_side: Shrinks decoded images so that neither side is longer. Masks, boxes and points
             stay right. Without `ram` or `device`, it turns the RAM cache on.
+        quality: From 1 to 100. The RAM and disk caches then hold photographs as JPEG of that
+            quality, and all else exactly, compressed. Alone, it turns the RAM cache on.
     """
 
     dir: str | os.PathLike[str] | None = None
@@ -35,6 +37,7 @@ class Cache:
     ram: Budget = None
     device: Budget = None
     max_side: int | None = None
+    quality: int | None = None
 
     def __post_init__(self) -> None:
         if self.dir is not None:
@@ -42,11 +45,15 @@ class Cache:
         for name in ("disk", "ram", "device"):
             if is_on(budget := getattr(self, name)) and budget is not True:
                 parse_size(budget, f"Cache({name}=...)")
-        side = self.max_side
-        if side is not None and (
-            isinstance(side, bool) or not isinstance(side, numbers.Integral) or side < 1
-        ):
+        side, quality = self.max_side, self.quality
+        if side is not None and not (_is_whole(side) and side >= 1):
             raise ValueError(f"Cache(max_side={side!r}) must be a whole number of pixels above 0.")
+        if quality is not None and not (_is_whole(quality) and 1 <= quality <= 100):
+            raise ValueError(f"Cache(quality={quality!r}) must be a whole number from 1 to 100.")
+
+
+def _is_whole(number: object) -> bool:
+    return isinstance(number, numbers.Integral) and not isinstance(number, bool)
 
 
 def _check_folder(folder: object) -> None:
@@ -58,6 +65,10 @@ def _check_folder(folder: object) -> None:
 
 def is_on(budget: Budget) -> bool:
     return budget is not None and budget is not False
+
+
+def uses_disk(cache: Cache) -> bool:
+    return is_on(cache.disk) or (cache.dir is not None and cache.disk is None)
 
 
 def bytes_in(budget: Budget) -> int | None:
