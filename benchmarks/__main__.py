@@ -5,7 +5,8 @@
 
 Every contender turns the same files into the same float32 batches (and int64 masks) on its
 device. "files" decodes in every epoch, from the page cache. "cached" starts from decoded pixels:
-gpuaug's `cache="ram"` or `"device"`, and arrays in memory for the peers. gpuaug has its default
+gpuaug's `cache="ram"` or `"device"`, and arrays in memory for the peers. `gpuaug-compact` starts
+from `Cache(ram=True, quality=95)`, and its bytes and error are given too. gpuaug has its default
 arguments; each module of `benchmarks.peers` says how that peer is set up, and
 `benchmarks.workloads` what the work is.
 
@@ -23,7 +24,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import inputs, targets
+from benchmarks import compact, inputs, targets
 from benchmarks.contenders import CONTENDERS, NAMES
 from benchmarks.workloads import WORKLOADS, case_of
 from gpuaug.bench import report
@@ -120,6 +121,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         print(f"`{workload}`: {facts['files']} files of {facts['mean_bytes'] / 1e6:.2f} MB\n")
         print(_table(new, case), end="\n\n", flush=True)
+        if any(result.name == compact.NAME and result.rate for result in new):
+            facts["compact"] = compact.measure(case.samples)
+            print(compact.describe(facts["compact"]), end="\n\n", flush=True)
         results += new
     compared = targets.assess(results)
     print(targets.table(compared), "", *report.reasons(results), sep="\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from benchmarks import compact
 from benchmarks.workloads import WORKLOADS
 from gpuaug.bench import workloads
 from gpuaug.bench.workloads import Contender
@@ -12,6 +13,12 @@ from gpuaug.bench.workloads import Contender
 def ours(backend: str, device: str, cache: str | None = None) -> Contender:
     on_photos = workloads.ours(backend, device, cache)
     return dataclasses.replace(on_photos, builder="benchmarks.loaders:with_gpuaug")
+
+
+def ours_compact(device: str) -> Contender:
+    plain = ours("auto", device, "ram")
+    options = {**plain.options, "cache": compact.CACHE}
+    return dataclasses.replace(plain, name=compact.NAME, options=options)
 
 
 def torchvision(device: str) -> Contender:
@@ -60,11 +67,13 @@ _ENTRIES = (
     (albumentations(cached=True), _CACHED - {"randaugment"}),
     (turboloader(cached=True), {"small-cached"}),
     (ours("auto", "cpu", "ram"), _CACHED),
+    (ours_compact("cpu"), {"streets"}),
     (kornia("cuda"), _GEOMETRY),
     (dali("cuda"), {*_GEOMETRY, "small"}),
     (ours("auto", "cuda"), _UNCACHED),
     (kornia("cuda", cached=True), _GEOMETRY),
     (ours("auto", "cuda", "device"), _CACHED),
+    (ours_compact("cuda"), {"streets"}),
 )
 CONTENDERS = {
     workload: [contender for contender, workloads in _ENTRIES if workload in workloads]

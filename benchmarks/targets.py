@@ -23,6 +23,7 @@ _TARGETS: dict[tuple[str, str], dict[str, float]] = {
     ("gpuaug, cpu, cached", "turboloader, cpu, cached"): {"small-cached": 1.4},
     ("gpuaug, cpu, cached", PEER): {"photos": 5, "eval": 5.5, "streets": 15},
     ("gpuaug, cpu, cached", f"{PEER}, cached"): {"photos": 2, "eval": 2, "streets": 2},
+    ("gpuaug-compact, cpu, cached", "gpuaug, cpu"): {"streets": 1.3},
     ("gpuaug, cpu", "scikit-image, cpu"): {"photos": 12},
     ("gpuaug, cuda", "dali, cuda"): dict.fromkeys(_GEOMETRY, 0.95),
     ("gpuaug, cuda, cached", "dali, cuda"): dict.fromkeys(_GEOMETRY, 2),

@@ -10,7 +10,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from benchmarks.contenders import CONTENDERS, albumentations, dali, kornia, ours, torchvision
+from benchmarks.contenders import (
+    CONTENDERS,
+    albumentations,
+    dali,
+    kornia,
+    ours,
+    ours_compact,
+    torchvision,
+)
 from gpuaug.bench.workloads import Contender
 
 MODEL_ALONE = Contender("model alone", "benchmarks.card.training:fixed_batch", "cuda")
@@ -30,7 +38,8 @@ def throughput_rows(workload: str) -> list[Row]:
     first = [torchvision("cpu"), albumentations(), ours("auto", "cpu")]
     if workload in ("photos", "streets"):
         first.append(kornia("cuda", cached=True))
-        return [*map(Row, first), *_routes(workload), Row(dali("cuda"))]
+        compact = [Row(ours_compact("cuda"))] if workload == "streets" else []
+        return [*map(Row, first), *_routes(workload), *compact, Row(dali("cuda"))]
     if workload == "small-cached":
         first.append(ours("auto", "cpu", "ram"))
     fewer = [*first, ours("auto", "cuda"), ours("auto", "cuda", "device"), dali("cuda")]

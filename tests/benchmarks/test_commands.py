@@ -6,8 +6,9 @@ import PIL.Image
 import pytest
 import torch
 
+import gpuaug
 from benchmarks import __main__ as comparison
-from benchmarks import host, inputs, migration, quality, targets, workloads
+from benchmarks import compact, host, inputs, migration, quality, targets, workloads
 from gpuaug.bench.comparison import Result
 from gpuaug.bench.images import generate_photos, scene
 
@@ -46,6 +47,24 @@ def test_a_step_consumes_each_batch_on_the_clock(tmp_path, capsys):
     assert only["cpu_seconds"] >= steps * workloads.STEP_SECONDS
     assert f" {steps / only['seconds']:.2f} |" in capsys.readouterr().out
     assert [(row["against"], row["target"]) for row in summary["targets"]] == [(targets.PEER, 1)]
+
+
+def test_the_compact_row_gives_its_bytes_and_error(tmp_path, capsys):
+    chosen = ["--workload", "streets", "--contender", compact.NAME, "--device", "cpu"]
+    summary = run(comparison, tmp_path, *TINY, *chosen, "--rounds", 1, "--batch-size", 1)
+    found = summary["inputs"]["streets"]["compact"]
+    assert summary["results"][0]["images_per_second"]
+    assert found["decoded_bytes"] == 2 * 2048 * 1024 * 4
+    assert (found["met"], found["mean_error_levels"] > 0) == (True, True)
+    assert f"{found['cached_bytes'] / found['decoded_bytes']:.1%}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [{"ram": True}, {"quality": 5}, {"ram": 0, "quality": 95}])
+def test_a_cache_that_is_large_coarse_or_empty_misses_the_compact_target(tmp_path, options):
+    files = [str(tmp_path / name) for name in ("image.png", "mask.png")]
+    for path, picture in zip(files, scene((60, 80), 0), strict=True):
+        picture.save(path)
+    assert not compact.measure([files], gpuaug.Cache(**options))["met"]
 
 
 @pytest.mark.parametrize(("ours", "met"), [(299, False), (300, True)])
