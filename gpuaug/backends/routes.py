@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from gpuaug.backends.base import Backend, BatchWork
-from gpuaug.codecs.types import Opened
+from gpuaug.codecs.types import Opened, encoded_size
 from gpuaug.plan.rows import groups
 from gpuaug.samples.jobs import Job
 
@@ -126,7 +127,7 @@ class RoutedBackend:
         header = source.header
         if source.encoded is None or header.format != "JPEG" or job.programs.labels:
             return self._others
-        return self._small if header.height * header.width <= LARGEST_SMALL else self._large
+        return self._small if math.prod(encoded_size(source)) <= LARGEST_SMALL else self._large
 
     def begin(self) -> BatchWork:
         return _RoutedWork(self, {backend: backend.begin() for backend in self._backends})

@@ -81,10 +81,12 @@ class Opened(Protocol):
     channels: int
     dtype: np.dtype
     """Of the pixels under this reading. For "labels", only the patch's own dtype counts."""
-    encoded: bytes | None
-    """The file's bytes if a backend may decode them itself, and None if it must call `patch`."""
     is_decoded: bool
     """Whether `patch` costs next to nothing."""
+
+    @property
+    def encoded(self) -> bytes | None:
+        """A file of `encoded_size` that a backend may decode itself; else it must call `patch`."""
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         """Pixels that cover at least `window`, coarser than stored by at most `reduce`.
@@ -92,3 +94,8 @@ class Opened(Protocol):
         A cache with `max_side` may give coarser ones still.
         """
         ...
+
+
+def encoded_size(source: Opened) -> tuple[int, int]:
+    """The header's height and width, unless a compact cache has shrunk the image."""
+    return getattr(source, "shrunk_to", source.header[1:3])

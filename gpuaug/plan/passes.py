@@ -5,7 +5,7 @@ A pass is one row of float64, which holds addresses exactly too. The kernels rea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -225,14 +225,14 @@ def coarsest_reductions(passes: Passes) -> ndarray:
     return 1 << _REDUCTIONS.searchsorted(spare, "right")
 
 
-def fit_to_patches(passes: Passes, placings: ndarray, pixels: Sequence[Any], labels: bool) -> None:
+def fit_to_patches(passes: Passes, placings: ndarray, sizes: Iterable[Any], labels: bool) -> None:
     """For partial or coarse decodes. A placing is (left, top, step_x, step_y), as in a `Patch`."""
     passes.window -= placings[:, None, :2]
     if not np.count_nonzero(placings[:, 2:] - 1):
         return
     at = (placings[:, 2:] != 1).any(1)
     coarse, steps = passes[at], placings[at, 2:]
-    limits = np.array([picture.shape[:2] for picture in pixels])[at, ::-1]
+    limits = np.array(list(sizes))[at, ::-1]
     low, high = (coarse.window / steps[:, None]).transpose(1, 0, 2)
     first = np.rint(low).clip(0, limits - 1)
     last = np.maximum(np.minimum(np.rint(high), limits), first + 1)

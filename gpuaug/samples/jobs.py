@@ -112,7 +112,8 @@ class Job:
         self.results.decode_seconds[self.rows] += np.diff(times)
         loaded = self.take(np.array(kept, int))
         loaded.sources = pixels
-        fit_to_patches(loaded.programs.first, np.reshape(placings, (-1, 4)), pixels, labels)
+        sizes = (picture.shape[:2] for picture in pixels)
+        fit_to_patches(loaded.programs.first, np.reshape(placings, (-1, 4)), sizes, labels)
         return loaded
 
     def render_now(self) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -143,8 +143,7 @@ class Request:
         if not isinstance(source, str):
             store._encoded_misses += 1
         if pixels.quality:
-            # Nothing sets `encoded`, though the protocol would allow it.
-            return cast(Opened, self._open_compact(pixels, key, pixels.quality))
+            return self._open_compact(pixels, key, pixels.quality)
         return Candidate(pixels, key, name_of(source), self._bytes())
 
     def _open_compact(self, pixels: PixelCache, key: Key, quality: int) -> CompactCandidate:

@@ -189,6 +189,22 @@ def test_dali_decodes_the_entries_of_png_files(pairs, monkeypatch):
     assert decoded == [b"\xff\xd8"] * 8
 
 
+def test_dali_decodes_entries_that_were_shrunk(pairs, monkeypatch):
+    pytest.importorskip("nvidia.dali")
+    from gpuaug.backends import dali
+
+    kinds, feeds = [], dali.feeds
+    monkeypatch.setattr(dali, "feeds", lambda kind, job: kinds.append(kind) or feeds(kind, job))
+    options = {"transform": T.RandomResizedCrop(40), "seed": 0, "device": "cpu"}
+    ours, theirs = (
+        loader_of(pairs, Cache(quality=95, max_side=75), backend=name, **options)
+        for name in ("dali", "cpu")
+    )
+    assert "decode: DALI" in ours.explain()
+    assert mean_gap(epoch(ours)[0], epoch(theirs)[0]) < 1
+    assert {kind.encoded for kind in kinds} == {True}
+
+
 def test_a_jpeg_is_coded_again_only_where_that_is_smaller():
     data = encode(photo(), "JPEG", quality=80)
     pixels = np.asarray(PIL.Image.open(io.BytesIO(data)))

@@ -18,9 +18,9 @@ from gpuaug.backends.base import Outputs, PartedWork, by_column, holders_of
 from gpuaug.backends.dali.graph import Settings, Variant, can_resample, define, feeds, read_settings
 from gpuaug.backends.dali.pool import PipelinePool, RunFailed
 from gpuaug.backends.kornia import KorniaBackend
-from gpuaug.codecs.types import Header
+from gpuaug.codecs.types import encoded_size
 from gpuaug.plan import geometry
-from gpuaug.plan.passes import COPY, Passes
+from gpuaug.plan.passes import COPY, Passes, fit_to_patches
 from gpuaug.plan.rows import groups
 from gpuaug.samples.jobs import Job
 
@@ -82,7 +82,9 @@ class DaliBackend:
     def run(self, jobs: list[Job], outputs: Outputs) -> None:
         unfinished = []
         for job in by_column(jobs):
-            kinds = zip(can_resample(job).tolist(), map(self._input_of, job.sources), strict=True)
+            kinds = zip(
+                can_resample(_fitted(job)).tolist(), map(self._input_of, job.sources), strict=True
+            )
             for (resamples, takes), at in groups(kinds).items():
                 alike = job.take(np.array(at))
                 if takes and (resamples or not job.is_loaded):
@@ -120,6 +122,7 @@ class DaliBackend:
         return [culprits, sound.load()]
 
     def _through_dali(self, job: Job, resamples: bool, outputs: Outputs) -> list[Job]:
+        job = _fitted(job)
         first, variant = job.programs.first, Variant(not job.is_loaded, "cut", True)
         if resamples:
             reach: Any = "resize" if (first.sampling == COPY).all() else "warp"
@@ -145,6 +148,16 @@ class DaliBackend:
         return [replace(job, sources=pictures)]
 
 
+def _fitted(job: Job) -> Job:
+    """A copy whose first passes read the encoded pixels, which a cache may have shrunk."""
+    if job.is_loaded:
+        return job
+    job, sizes = job.take(np.arange(len(job))), list(map(encoded_size, job.sources))
+    steps = np.divide([source.header[1:3] for source in job.sources], sizes)[:, ::-1]
+    fit_to_patches(job.programs.first, np.hstack([0 * steps, steps]), sizes, labels=False)
+    return job
+
+
 def _split(job: Job, stays_encoded: np.ndarray) -> list[Job]:
     return [job.take(stays_encoded), job.take(~stays_encoded).load()]
 
@@ -155,7 +168,7 @@ def _suits_nvjpeg(source: Any, job: Job) -> bool:
         and source.header.plain_jpeg
         and source.channels == 3
         and not job.programs.labels
-        and not needs_host(source.encoded, source.header)
+        and not needs_host(source.encoded, math.prod(encoded_size(source)))
     )
 
 
@@ -193,7 +206,7 @@ _FIRST_RESTART, _RESTARTS = 0xD0, 8
 _HOLE = bytes(256)
 
 
-def needs_host(data: bytes, header: Header) -> bool:
+def needs_host(data: bytes, pixels: int) -> bool:
     """False only for one sound-looking scan. DALI decodes a damaged one with at most a warning."""
     position = 2
     while data[position : position + 1] == b"\xff" and position + 4 <= len(data):
@@ -204,11 +217,11 @@ def needs_host(data: bytes, header: Header) -> bool:
             return True  # nvJPEG leaves its entropy decoding to the CPU anyway.
         position += 2 + int.from_bytes(data[position + 2 : position + 4])
         if marker == _START_OF_SCAN:
-            return _scan_looks_damaged(data, position, header)
+            return _scan_looks_damaged(data, position, pixels)
     return True
 
 
-def _scan_looks_damaged(data: bytes, start: int, header: Header) -> bool:
+def _scan_looks_damaged(data: bytes, start: int, pixels: int) -> bool:
     scan = np.frombuffer(data, np.uint8)[start:]
     after_ff = np.flatnonzero(scan[:-1] == 0xFF) + 1
     markers = after_ff[scan[after_ff] != 0]
@@ -219,5 +232,5 @@ def _scan_looks_damaged(data: bytes, start: int, header: Header) -> bool:
         return True
     length = int(markers[strays[0]])
     # Each block of 64 pixels takes at least two bits.
-    too_short = length * 256 < header.height * header.width
+    too_short = length * 256 < pixels
     return too_short or data.find(_HOLE, start, start + length) >= 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sized
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
@@ -21,7 +22,8 @@ from gpuaug.samples import nest
 from gpuaug.samples.jobs import Job, Results
 from gpuaug.samples.planning import Planner
 from gpuaug.samples.tracks import Track
-from gpuaug.storage.store import open_now
+from gpuaug.storage.cache.settings import as_cache
+from gpuaug.storage.store import Store
 from gpuaug.transforms.containers import as_transform
 
 if TYPE_CHECKING:
@@ -67,9 +69,8 @@ def _one_sample(loader: DataLoader) -> Fetched | None:
         if not fetched.failures:
             return None if fetched.is_end else fetched
     if fetched is not None:
-        raise fetched.failures[0].error(fetched.indices[0]) from safe_cause(
-            fetched.failures[0].cause
-        )
+        failure = fetched.failures[0]
+        raise failure.error(fetched.indices[0]) from safe_cause(failure.cause)
     return None
 
 
@@ -77,9 +78,12 @@ def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
     backend = loader._session.open(loader)
     table, index = fetched.tables[0], fetched.indices[0]
     table.results = Results(1)
+    # A cache decides who decodes. The loader's own must not count or keep this look.
+    cache = as_cache(loader.cache)
+    store = Store(cache and replace(cache, dir=None, disk=None), backend.device)
     extend = None if loader.transform is None else as_transform(loader.transform)._extend
     try:
-        files = {key: open_now(*file) for key, file in table.files(0).items()}
+        files = {key: store.request(*file).open() for key, file in table.files(0).items()}
         planner = Planner(table, [0], [fetched.keys[0]], [files])
         jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
     except Exception as error:

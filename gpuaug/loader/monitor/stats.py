@@ -169,7 +169,7 @@ def _cache_advice(stage: Stage, counters: Counters) -> str:
     if counters.cached_bytes:
         return (
             f"{what} takes the time for files that are not cached. If that lasts past the first "
-            "epoch, give Cache a larger budget or a max_side."
+            "epoch, give Cache a larger budget or a max_side. With quality=, hits are decoded too."
         )
     if stage == "decode":
         return "Decoding takes the time. Pass cache='ram', so that later epochs skip it."

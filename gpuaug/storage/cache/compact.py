@@ -54,9 +54,12 @@ class CompactImage:
         self.name, self.header, self._layout, self.data = name, header, layout, data
         self.channels, self.dtype = codecs.pixel_format(header, reading)
         self._jpeg = None if layout.ends else EncodedImage(name, data, reading)
-        # A backend takes `encoded` to be of the header's size.
-        self.encoded = self._jpeg.encoded if self._jpeg and layout.steps == (1, 1) else None
+        self.encoded = self._jpeg.encoded if self._jpeg else None
         self.is_full_scale = False
+
+    @property
+    def shrunk_to(self) -> tuple[int, ...]:
+        return self._layout.shape[:2]
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         x, y = steps = self._layout.steps

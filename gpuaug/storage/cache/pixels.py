@@ -6,6 +6,7 @@ import hashlib
 import weakref
 import zlib
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,13 +49,13 @@ class CachedImage:
 class CachedCompact:
     """A compact image, charged likewise."""
 
-    __slots__ = ("account", "channels", "dtype", "encoded", "header", "name", "patch", "size")
-    is_decoded = False
+    __slots__ = ("_image", "account", "size")
 
     def __init__(self, image: CompactImage, account: Account, size: int) -> None:
-        self.account, self.size = account, size
-        self.name, self.header, self.encoded = image.name, image.header, image.encoded
-        self.channels, self.dtype, self.patch = image.channels, image.dtype, image.patch
+        self._image, self.account, self.size = image, account, size
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._image, name)
 
     def __del__(self) -> None:
         self.account.freed.append(self.size)
@@ -218,6 +219,7 @@ class CompactCandidate:
         self.channels, self.dtype = image.channels, image.dtype
         self._cache, self._key, self._make = cache, key, make
         self._made: Opened | None = None
+        self.shrunk_to = stored_size(header, cache.max_side)
 
     def _entry(self) -> Opened:
         if self._made is None:

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 import threading
@@ -28,7 +29,6 @@ from tests.backends.programs import (
     reference,
     rendered,
     resize,
-    rotate,
     run,
 )
 
@@ -70,7 +70,7 @@ def test_plain_jpegs_never_meet_the_host_and_are_copied_straight_into_the_batch(
     targets, copy = [], pool.PipelinePool.copy
     monkeypatch.setattr(pool.PipelinePool, "copy", lambda *a: targets.append(a[2]) or copy(*a))
     monkeypatch.setattr(EncodedImage, "patch", None)
-    jobs = [image_job(JPEG, [rotate(SIZE, angle)]) for angle in (10, 20)]
+    jobs = [image_job(JPEG, [crop(top, 0, (50, 50)), resize((50, 50), (20, 20))]) for top in (1, 2)]
     rendered(dali, jobs)
     assert [tensor.data_ptr() for tensor in targets] == [holder(jobs[0]).data_ptr()]
 
@@ -180,7 +180,7 @@ def test_verifying_catches_a_scan_that_only_ends_early(monkeypatch):
 )
 def test_sound_files_are_not_suspected(options):
     data = encoded(PIXELS, **options) + b"a trailer \xff\xc4"
-    assert not needs_host(data, opened(data).header)
+    assert not needs_host(data, math.prod(opened(data).header[1:3]))
 
 
 def test_real_photos_are_rarely_suspected(shared_data):
@@ -188,7 +188,9 @@ def test_real_photos_are_rarely_suspected(shared_data):
         opened(path.read_bytes()) for path in (shared_data / "photos").rglob("*.[jJ][pP]*[gG]")
     ]
     single_scan = [f for f in files if f.header.plain_jpeg and f.encoded.count(b"\xff\xda") == 1]
-    assert sum(needs_host(f.encoded, f.header) for f in single_scan) < 0.05 * len(single_scan)
+    assert sum(needs_host(f.encoded, math.prod(f.header[1:3])) for f in single_scan) < 0.05 * len(
+        single_scan
+    )
 
 
 def test_settings_come_from_the_environment(monkeypatch):
