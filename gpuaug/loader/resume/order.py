@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 from gpuaug._errors import GpuaugWarning
-from gpuaug.loader.resume import randomness
+from gpuaug.loader.resume import block_shuffle, randomness
 from gpuaug.loader.resume.position import Position, check_same
 from gpuaug.plan.draws import Draws
 
@@ -116,14 +116,15 @@ class Order:
         if position.seed is not None:
             key = b"%d/%d/%d/workers" % (position.seed, position.epoch, position.rank)
             position.base_seed = Draws(key).seed()
+        sampler = block_shuffle.in_place_of(self._samplers)
         with self._repeatable("iter"):
-            stream = iter(self._samplers[0])
+            stream = iter(sampler)
         if position.base_seed is None:
             position.base_seed = _draw_seed(loader.generator)
             if loader.num_workers:  # With workers, torch opens the sampler a second time.
                 position.random.pop("iter")
                 with self._repeatable("iter"):
-                    stream = iter(self._samplers[0])
+                    stream = iter(sampler)
         return stream
 
     def _repeatable(self, moment: str) -> AbstractContextManager[None]:
