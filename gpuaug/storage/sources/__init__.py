@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
+from gpuaug._errors import Misuse
+
 
 class Status(NamedTuple):
     """A file's size, and text that changes when it does: empty where storage offers none."""
@@ -36,3 +38,14 @@ class Volume(Place, Protocol):
     """A place that can hold archives."""
 
     def read_range(self, name: str, start: int, count: int) -> bytes: ...
+
+
+class Located(str):
+    """A file's name that knows its `place`, which so need not be searched for."""
+
+    __slots__ = ("place",)
+    place: Place
+
+
+class NoRanges(Misuse):
+    """The server sends only whole files."""

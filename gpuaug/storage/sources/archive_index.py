@@ -72,12 +72,16 @@ def read_index(read_range: ReadRange, size: int, warn: Callable[[str], None]) ->
             raise Misuse(f"its names cannot be read ({error}). {_SET_ENCODING}") from None
         # Both libraries can report a failed read as damage.
         raise ranges.failure or damaged(str(error)) from error
+    refuse_compressed(start)
+    raise NotADirectoryError
+
+
+def refuse_compressed(start: bytes) -> None:
     if start.startswith(_COMPRESSED):
         raise Misuse(
             "the archive is compressed as a whole, so its members cannot be read in place. Unpack "
             "it, or make a plain tar or a zip of it: `gunzip data.tar.gz` leaves data.tar."
         )
-    raise NotADirectoryError
 
 
 def damaged(detail: str) -> BadSample:
@@ -113,12 +117,25 @@ def _zip_index(file: IO[bytes], warn: Callable[[str], None]) -> dict[str, Member
     return members
 
 
+def open_tar(file: IO[bytes]) -> tarfile.TarFile:
+    encoding = name_encoding()
+    errors = "strict" if encoding else "surrogateescape"
+    return tarfile.open(None, "r:", file, encoding=encoding or "utf-8", errors=errors)
+
+
+def ends_well(file: IO[bytes], archive: tarfile.TarFile) -> bool:
+    """tarfile takes a broken header, a gap or a cut for the end, and loses the rest in silence."""
+    file.seek(archive.offset)
+    rest = file.read(_MOST_PADDING)
+    if any(rest[:512]):
+        raise damaged(f"no valid header at byte {archive.offset:,}")
+    return 512 <= len(rest) < _MOST_PADDING and not rest.strip(b"\0")
+
+
 def _tar_index(file: IO[bytes], warn: Callable[[str], None]) -> dict[str, Member]:
     members: dict[str, Member] = {}
     links: dict[str, str] = {}
-    encoding = name_encoding()
-    errors = "strict" if encoding else "surrogateescape"
-    with tarfile.open(None, "r:", file, encoding=encoding or "utf-8", errors=errors) as archive:
+    with open_tar(file) as archive:
         for count, entry in enumerate(archive, 1):
             _check_count(count)
             name = clean_name(entry.name)
@@ -130,12 +147,7 @@ def _tar_index(file: IO[bytes], warn: Callable[[str], None]) -> dict[str, Member
             elif entry.islnk() or entry.issym():
                 base = posixpath.dirname(name) if entry.issym() else ""
                 links[name] = clean_name(posixpath.join(base, entry.linkname))
-    # tarfile takes a broken header, a gap or a cut for the end, and loses the rest in silence.
-    file.seek(archive.offset)
-    rest = file.read(_MOST_PADDING)
-    if any(rest[:512]):
-        raise damaged(f"no valid header at byte {archive.offset:,}")
-    if not 512 <= len(rest) < _MOST_PADDING or rest.strip(b"\0"):
+    if not ends_well(file, archive):
         warn(
             f"the tar may be incomplete: after {len(members):,} entries, it does not end as a tar "
             "should. Copy or download it again, or if nothing is missing, pack it again."

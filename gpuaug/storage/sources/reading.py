@@ -16,7 +16,7 @@ from gpuaug._errors import BadSample
 from gpuaug._redaction import name_of
 from gpuaug.codecs.limits import limits
 from gpuaug.storage.failures import IsADevice, Pause, persist
-from gpuaug.storage.sources import Place, Volume, archives, local, remote
+from gpuaug.storage.sources import Located, Place, Volume, archives, local, remote
 
 T = TypeVar("T")
 
@@ -130,6 +130,8 @@ def _volume(source: str) -> tuple[Volume, str]:
 
 def _at(action: Callable[[Place, str], T], source: str) -> T:
     """Do `action` where the source lies. A path is tried as it stands before any archive in it."""
+    if isinstance(source, Located):
+        return action(source.place, source)
     if "::" in source and (chained := _CHAINED.fullmatch(source)):
         volume, name = _volume(chained[2])
         # A name that is joined to the whole URL lands after the archive's.

@@ -22,9 +22,9 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
-from gpuaug._errors import BadSample, Misuse, StorageFailure
+from gpuaug._errors import BadSample, StorageFailure
 from gpuaug.storage.failures import Busy, check_size, shortage
-from gpuaug.storage.sources import Folder, Status
+from gpuaug.storage.sources import Folder, NoRanges, Status
 
 TIMEOUT_SECONDS = 20.0
 _MOST_IDLE_CONNECTIONS = 64
@@ -45,7 +45,7 @@ def read(name: str, is_stamped: bool = False) -> tuple[bytes, str]:
 def read_range(name: str, start: int, count: int) -> bytes:
     response, body = _ask("GET", name, f"{start}-{start + count - 1}")
     if response.status != 206:
-        raise Misuse(
+        raise NoRanges(
             "the server cannot send a part of a file, so its archives cannot be read in place. "
             "Download the archive first."
         )
