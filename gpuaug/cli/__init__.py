@@ -11,7 +11,7 @@ from gpuaug import __version__
 from gpuaug._errors import BadSample, SampleError
 from gpuaug._redaction import redact
 
-_COMMANDS = ("check", "bench", "verify", "cache")
+_COMMANDS = ("check", "bench", "verify", "pack", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -28,20 +28,46 @@ _MOST_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset_arguments(parser)
+    add = parser.add_argument
+    add("--classes", type=positive, metavar="N", help="mask ids must be from 0 to N - 1")
+    add("--ignore", type=int, action="append", metavar="ID", help="also allowed (default: 255)")
+    add("--json", action="store_true", help="print the report as JSON, with every problem")
+
+
+def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", help="a folder, archive, URL, list file, COCO file or YOLO YAML file")
     add("second", nargs="?", help="the masks, annotation file or list's root, if they lie apart")
     add("--layout", choices=layouts.LAYOUTS, help="what PATH holds (default: detected)")
-    add("--classes", type=_positive, metavar="N", help="mask ids must be from 0 to N - 1")
-    add("--ignore", type=int, action="append", metavar="ID", help="also allowed (default: 255)")
     add("--threshold", type=float, metavar="LEVEL", help="read masks as 1 above it, and else 0")
     add("--labels", choices=KINDS, help="what a list's labels are (default: detected)")
     add("--no-orient", action="store_true", help="labels are in the stored frame, not the EXIF one")
-    add("--threads", type=_positive, metavar="N", help="files to read and decode at once")
-    add("--json", action="store_true", help="print the report as JSON, with every problem")
+    add("--channel-axis", type=int, choices=(0, -1), help="where the channels lie in .npy files")
+    add(
+        "--threads",
+        type=positive,
+        default=min(4 * usable_cores(), 32),  # More than cores, since some wait for storage.
+        metavar="N",
+        help="files to read and decode at once",
+    )
 
 
-def _positive(text: str) -> int:
+def find_dataset(arguments: argparse.Namespace) -> tuple[str, str, Iterator[layouts.Part]]:
+    """The path, its layout and its parts."""
+    path = files.dataset_root(arguments.path)
+    second = arguments.second and files.as_name(arguments.second)
+    layout = arguments.layout or layouts.detect(path, second)
+    options: dict[str, Any] = {"orient": not arguments.no_orient}
+    options["channel_axis"] = arguments.channel_axis
+    if layout == "list":
+        options["labels"] = arguments.labels
+    elif layout == "segmentation":
+        options["threshold"] = arguments.threshold
+    return path, layout, layouts.parts(layout, path, second, **options)
+
+
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
     return int(text)
@@ -54,9 +80,9 @@ def run(arguments: argparse.Namespace) -> int:
             warnings.simplefilter("error", ArchiveWarning)
             report = _verify(arguments)
     except (BadSample, ArchiveWarning) as error:
-        print(_printable(f"gpuaug verify: {error}"), file=sys.stderr)
+        print(printable(f"gpuaug verify: {error}"), file=sys.stderr)
         return 2
-    lines = [json.dumps(report, indent=2)] if arguments.json else map(_printable, _lines(report))
+    lines = [json.dumps(report, indent=2)] if arguments.json else map(printable, _lines(report))
     print(*lines, sep="\n")
     return 0 if report["ok"] else 1
 
@@ -64,20 +90,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
     datasets = []
     with collecting(arguments.path) as findings:
-        path = files.dataset_root(arguments.path)
-        second = arguments.second and files.as_name(arguments.second)
-        layout = arguments.layout or layouts.detect(path, second)
-        options: dict[str, Any] = {"orient": not arguments.no_orient}
-        if layout == "list":
-            options["labels"] = arguments.labels
-        elif layout == "segmentation":
-            options["threshold"] = arguments.threshold
-        for build in layouts.parts(layout, path, second, **options):
+        path, layout, parts = find_dataset(arguments)
+        for _, build in parts:
             with reading(path):
                 datasets.append(build())
-    ids = MaskIds()
-    # More threads than cores, since some wait for storage.
-    threads = arguments.threads or min(4 * usable_cores(), 32)
+    ids, threads = MaskIds(), arguments.threads
     for dataset in datasets:
         indices = range(len(dataset.images))
         for done in files.in_threads(partial(inspect, dataset), indices, "Verifying", threads, 0):
@@ -114,7 +131,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{len(problems):,} problem(s) found." if problems else "No problems found."
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Text that cannot command a terminal, and that its encoding can show."""
     escaped = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"

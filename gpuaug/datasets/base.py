@@ -22,13 +22,14 @@ Transform = Callable[..., Any]
 
 
 class Options(TypedDict, total=False):
-    """The keywords that every dataset takes. `mode` and `orient` are those of `gpuaug.Image`."""
+    """The keywords that every dataset takes. The last three are those of `gpuaug.Image`."""
 
     transform: Transform | None
     target_transform: Transform | None
     transforms: Transform | None
     mode: str | None
     orient: bool
+    channel_axis: int | None
 
 
 class FileDataset(Dataset[Any]):
@@ -46,9 +47,11 @@ class FileDataset(Dataset[Any]):
         transforms: Transform | None = None,
         mode: str | None = None,
         orient: bool = True,
+        channel_axis: int | None = None,
     ) -> None:
-        Image(root, mode=mode)  # A wrong mode fails here rather than at the first batch.
-        self.root, self._mode, self._orient = root, mode, orient
+        # A wrong option fails here rather than at the first batch.
+        Image(root, mode=mode, channel_axis=channel_axis)
+        self.root, self._mode, self._orient, self._channel_axis = root, mode, orient, channel_axis
         self.transform, self.target_transform = transform, target_transform
         self.transforms = transforms
         self._translations: dict[Transform, Transform] = {}
@@ -59,7 +62,7 @@ class FileDataset(Dataset[Any]):
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
 
     def _image(self, path: str) -> Any:
-        return Image(path, mode=self._mode, orient=self._orient)
+        return Image(path, mode=self._mode, orient=self._orient, channel_axis=self._channel_axis)
 
     def _sample(self, index: int) -> tuple[Any, Any]:
         raise NotImplementedError

@@ -18,7 +18,7 @@ class ImageFolder(FileDataset):
     """`root/cat/1.jpg`, `root/dog/2.png` and so on, as `(image, label)`.
 
     Labels number the folders in sorted order, as in torchvision, or in the order of `classes`.
-    `mode` and `orient` are those of `gpuaug.Image`, which `loader` replaces if given.
+    `mode`, `orient` and `channel_axis` are those of `gpuaug.Image`, which `loader` replaces.
     """
 
     _target_follows_image = False
@@ -34,10 +34,16 @@ class ImageFolder(FileDataset):
         classes: Sequence[str] | None = None,
         mode: str | None = None,
         orient: bool = True,
+        channel_axis: int | None = None,
     ) -> None:
         root = files.dataset_root(root)
         super().__init__(
-            root, transform=transform, target_transform=target_transform, mode=mode, orient=orient
+            root,
+            transform=transform,
+            target_transform=target_transform,
+            mode=mode,
+            orient=orient,
+            channel_axis=channel_axis,
         )
         self.loader = loader
         self.images, folders, folder_of = _scan(root, is_valid_file)

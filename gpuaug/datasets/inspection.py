@@ -35,7 +35,8 @@ class Inspected(NamedTuple):
 def inspect(dataset: FileDataset, index: int) -> Inspected:
     path, findings, size = dataset.images[index], list[Finding](), None
     try:
-        header, _ = _decoded(path, Reading("unchanged"), findings)
+        reading = Reading("unchanged", channel_axis=dataset._channel_axis)
+        header, _ = _decoded(path, reading, findings)
         size = _size(header, dataset._orient)
     except BadSample as error:
         findings.append(Finding("unreadable", name_of(path), error.problem))

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Unpack
 
 from gpuaug.datasets import pairing, segmentation, yolo
-from gpuaug.datasets.base import FileDataset
+from gpuaug.datasets.base import FileDataset, Options
 from gpuaug.datasets.coco import dataset as coco
 from gpuaug.datasets.findings import fault
 from gpuaug.datasets.image_folder import ImageFolder
@@ -20,6 +20,8 @@ from gpuaug.datasets.voc import Voc
 from gpuaug.storage import exists, read_bytes
 
 LAYOUTS = ("images", "classes", "list", "segmentation", "cityscapes", "coco", "voc", "yolo")
+Part = tuple[str, Callable[..., FileDataset]]
+"""The name of a split, which is empty for a whole dataset, and what builds it."""
 
 _MASK_FOLDERS = {name.lower() for name in segmentation.MASK_FOLDERS}
 _IMAGE_FOLDERS = {name.lower() for name in segmentation.IMAGE_FOLDERS}
@@ -30,8 +32,8 @@ _LIST_EXTENSIONS = (".txt", ".csv", ".tsv", ".lst", ".list")
 class PlainImages(FileDataset):
     """Every image below a folder, or one image."""
 
-    def __init__(self, root: str, orient: bool = True) -> None:
-        super().__init__(root, orient=orient)
+    def __init__(self, root: str, **options: Unpack[Options]) -> None:
+        super().__init__(root, **options)
         below = (f"{root}/{name}" for name in files.image_files(root))
         self.images = Paths([root] if files.has_picture_ending(root) else below)
         if not self.images:
@@ -100,40 +102,42 @@ def _has_masks_beside(images: list[str]) -> bool:
     return 2 * paired > masks > len(images) / 4
 
 
-def parts(
-    layout: str, path: str, second: str | None, **options: Any
-) -> Iterator[Callable[[], FileDataset]]:
+def parts(layout: str, path: str, second: str | None, **options: Any) -> Iterator[Part]:
     """What builds each split, so that a fault in one does not hide the others."""
     if layout == "images":
-        yield partial(PlainImages, path, **options)
+        yield "", partial(PlainImages, path, **options)
     elif layout == "classes":
         # "train" may be a class among others.
         roots = _split_roots(path)
         for root in roots if 0 < len(roots) == len(files.visible_folders(path)) else [path]:
-            yield partial(ImageFolder, root, **options)
+            yield root[len(path) + 1 :], partial(ImageFolder, root, **options)
     elif layout == "list":
         is_swapped = second is not None and _layout_of_file(second) == "list"
         source, images = (second, path) if second and is_swapped else (path, second)
-        yield partial(ImageList, source, images, **options)
+        yield "", partial(ImageList, source, images, **options)
     elif layout == "coco":
         is_root = second is None and _layout_of_file(path) is None
         found: list[str | None] = [*coco.annotation_files(path)] if is_root else []
         for file in found or [second]:
-            yield partial(coco.Coco, path, file, **options)
+            name = _stem(file).removeprefix("instances_") if file and found else ""
+            if name == "_annotations.coco":  # Roboflow has one in each split's folder.
+                name = files.parent(str(file))[len(path) + 1 :]
+            yield name, partial(coco.Coco, path, file, **options)
     elif layout == "yolo":
         config = second if second and _layout_of_file(path) is None else path
         splits: list[str | None] = [*yolo.find_config(config).splits]
         for split in splits or [None]:
-            yield partial(yolo.Yolo, config, split, **options)
+            yield split or "", partial(yolo.Yolo, config, split, **options)
     elif layout == "cityscapes":
         for split in _cityscapes_splits(path) or ["train"]:
-            yield partial(segmentation.Cityscapes, path, split, **options)
+            yield split, partial(segmentation.Cityscapes, path, split, **options)
     elif layout == "voc":
         for root in _split_roots(path) or [path]:
-            yield partial(Voc, root, **options)
+            yield root[len(path) + 1 :], partial(Voc, root, **options)
     else:
         for root in [path] if second else _split_roots(path) or [path]:
-            yield partial(segmentation.SegmentationFolder, root, second, **options)
+            name = root[len(path) + 1 :]
+            yield name, partial(segmentation.SegmentationFolder, root, second, **options)
 
 
 def _split_roots(root: str) -> list[str]:

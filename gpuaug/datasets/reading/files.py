@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
 from typing import TypeVar
@@ -149,17 +149,24 @@ def dataset_root(root: PathLike) -> str:
 
 def in_threads(
     work: Callable[[T], R], items: Sequence[T], title: str, threads: int = 32, delay: float = 3
-) -> Iterator[Future[R]]:
+) -> Generator[Future[R], None, None]:
     """`work` on each item, a little ahead and in order, with a progress bar after `delay`."""
     from tqdm import tqdm
 
     pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(threads, "gpuaug-dataset") as pool:
-        for item in tqdm(items, title, unit="file", delay=delay, leave=False):
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft()
-        yield from pending
+    pool = ThreadPoolExecutor(threads, "gpuaug-dataset")
+    try:
+        with tqdm(None, title, len(items), unit="file", delay=delay, leave=False) as bar:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft()
+                    bar.update()
+            for future in pending:
+                yield future
+                bar.update()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def read_ahead(sources: Sequence[str]) -> Iterator[Future[bytes]]:

@@ -1,0 +1,1 @@
+"""WebDataset's tars: their index, the dataset that reads them, and packing."""
