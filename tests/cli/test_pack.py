@@ -15,7 +15,7 @@ import gpuaug
 from gpuaug import transforms as T
 from gpuaug._errors import BadSample
 from gpuaug.cli import main
-from gpuaug.datasets import Cityscapes, Coco, ImageList, Shards, Voc, Yolo
+from gpuaug.datasets import Cityscapes, Coco, ImageFolder, ImageList, Shards, Voc, Yolo
 from gpuaug.datasets.shards import packing
 from tests.datasets import helpers
 from tests.datasets.helpers import coco_document, first_batch, picture, write
@@ -112,6 +112,31 @@ def test_mixed_formats_share_a_key_and_lose_nothing(tmp_path, out, pack):
     expected = [noise(0, (8, 8, 3)), deep, bands, gpuaug.Image(tmp_path / "in/3.jpg")]
     for sample, pixels in zip(Shards(out, mode="unchanged"), expected, strict=True):
         np.testing.assert_array_equal(sample["png"], np.asarray(pixels), strict=True)
+
+
+@pytest.mark.parametrize(("mode", "ending"), [("CMYK", "jpg"), ("CMYK", "tif"), ("RGBA", "tif")])
+def test_inks_are_not_taken_for_alpha(tmp_path, out, pack, mode, ending):
+    image = PIL.Image.new(mode, (16, 16), (200, 100, 20, 60))
+    image.save(write(tmp_path / f"in/a.{ending}"))
+    pack(tmp_path / "in", options="--max-side 8")
+    (leaf,) = Shards(out, mode="unchanged")[0].values()
+    expected = image.convert(mode.replace("CMYK", "RGB")).resize((8, 8))
+    np.testing.assert_allclose(np.int64(leaf), expected, atol=2)  # JPEG's rounding, twice.
+
+
+def test_the_channel_axis_reaches_datasets_verify_and_pack(tmp_path, out, pack):
+    bands = noise(0, (6, 20, 30))
+    for name in "ab":
+        np.save(write(tmp_path / f"in/{name}/1.npy"), bands)
+    options = {"mode": "unchanged", "channel_axis": 0}
+    assert main(["verify", str(tmp_path / "in"), "--channel-axis", "0"]) == 0
+    pack(tmp_path / "in", options="--channel-axis 0")
+    for image in (
+        ImageFolder(tmp_path / "in", **options)[0][0],
+        ImageList(write(tmp_path / "l.txt", "in/a/1.npy 0"), **options)[0][0],
+        Shards(out, mode="unchanged")[0]["png"],
+    ):
+        np.testing.assert_array_equal(image, bands.transpose(1, 2, 0))
 
 
 @pytest.mark.parametrize(

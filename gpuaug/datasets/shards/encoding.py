@@ -12,6 +12,7 @@ import PIL.Image
 
 from gpuaug import codecs
 from gpuaug._errors import BadSample
+from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.findings import naming
 from gpuaug.datasets.layouts import PlainImages
@@ -41,7 +42,7 @@ def encode(dataset: FileDataset, index: int, settings: Settings) -> Files:
     with naming(path):
         # Other readers ignore EXIF, and would find the masks and boxes of a turned image astray.
         may_turn = dataset._orient and not isinstance(target, Mask | dict)
-        files, old, new = _image(path, dataset._orient, may_turn, settings)
+        files, old, new = _image(path, dataset, may_turn, settings)
         if isinstance(target, dict):
             return files | {"json": json.dumps(targets.of_objects(target, old, new)).encode()}
     if isinstance(target, Mask):
@@ -55,23 +56,28 @@ def encode(dataset: FileDataset, index: int, settings: Settings) -> Files:
     return files
 
 
-def _image(path: str, orient: bool, may_turn: bool, settings: Settings) -> tuple[Files, Size, Size]:
+def _image(
+    path: str, dataset: FileDataset, may_turn: bool, settings: Settings
+) -> tuple[Files, Size, Size]:
     """The image's file, and its size before and after."""
-    data = read_bytes(path)
-    header = codecs.read_header(data)
+    data, orient, axis = read_bytes(path), dataset._orient, dataset._channel_axis
+    header = codecs.read_header(data, axis)
     old = new = header.height, header.width
     if orient and header.orientation >= 5:
         old = new = header.width, header.height
     if settings.max_side is not None and (scale := settings.max_side / max(old)) < 1:
         new = max(1, round(old[0] * scale)), max(1, round(old[1] * scale))
     may_stay = header.format in _COPIED and old == new and (may_turn or header.orientation == 1)
-    fits_jpeg = header.dtype == np.uint8 and header.channels in (1, 3)
+    is_cmyk = _is_cmyk(data, header)
+    fits_jpeg = header.dtype == np.uint8 and (header.channels in (1, 3) or is_cmyk)
     is_jpeg = header.format == "JPEG"
     as_jpeg = (is_jpeg or settings.quality) and fits_jpeg and max(new) <= _LONGEST_JPEG_SIDE
     # A JPEG that was cut short shows it only when it is decoded.
     if may_stay and not (settings.quality and as_jpeg) and not header.is_cut:
         return {_COPIED[header.format]: data}, old, new
-    image = _holding(Image("", mode="unchanged"), path, data, orient)
+    image = _holding(
+        Image("", mode="RGB" if is_cmyk else "unchanged", channel_axis=axis), path, data, orient
+    )
     pixels = np.asarray(image if old == new else Resize(new)(image))
     if not as_jpeg:
         return _lossless(pixels), old, new
@@ -79,6 +85,15 @@ def _image(path: str, orient: bool, may_turn: bool, settings: Settings) -> tuple
     PIL.Image.fromarray(pixels).save(file, "JPEG", quality=quality, subsampling=2 * (quality < 90))
     is_no_gain = may_stay and is_jpeg and len(data) <= file.tell()
     return {"jpg": data if is_no_gain else file.getvalue()}, old, new
+
+
+def _is_cmyk(data: bytes, header: Header) -> bool:
+    """In a PNG its inks would pass for RGBA. Only decoding tells a TIFF of one from the other."""
+    if header.channels != 4 or header.format in ("JPEG", "PNG", "NPY"):
+        return header.channels == 4 and header.format == "JPEG"
+    shown = codecs.decode(data, header, Reading("RGB")).pixels
+    stored = codecs.decode(data, header, Reading("unchanged")).pixels
+    return not np.array_equal(shown, stored[..., :3])
 
 
 class _AlreadyRead(NamedTuple):
