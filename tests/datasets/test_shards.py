@@ -193,6 +193,14 @@ def test_subsets_and_concatenations_are_read_in_blocks_too(folder, reads):
     assert len(reads) < COUNT / 10
 
 
+def test_a_sampler_of_a_few_draws_them_from_everywhere(shards):
+    def sampler():
+        return data.RandomSampler(dataset, False, 40, torch.Generator().manual_seed(0))
+
+    dataset = Shards(shards)
+    assert one_pass(dataset, sampler=sampler()) == list(sampler())
+
+
 def test_any_other_order_reads_little_more_than_it_needs(shards, reads):
     dataset, order = Shards(shards), np.random.default_rng(0).permutation(COUNT).tolist()
     blocks.WINDOW_BYTES = blocks.BLOCK_BYTES

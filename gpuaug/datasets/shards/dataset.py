@@ -154,7 +154,7 @@ class Shards(Dataset[dict[str, Any]]):
                 sample[key] = _value(key.rpartition(".")[2], data, source)
         return sample if self.transform is None else self.transform(sample)
 
-    def _blocks(self) -> tuple[np.ndarray, int]:
+    def _gpuaug_blocks(self) -> tuple[np.ndarray, int]:
         """Each sample's block, and how many blocks a shuffle may have in use at once."""
         size = sum(block.size for block in self._block_list) / len(self._block_list)
         return np.asarray(self._block_of), max(2, int(blocks.WINDOW_BYTES / max(size, 1)))

@@ -1,6 +1,6 @@
 """A shuffle for datasets that are read in blocks, which keeps only a window of them in use.
 
-Such a dataset has `_blocks()`, giving each sample's block and how many blocks may be open at once.
+Its `_gpuaug_blocks()` gives each sample's block, and how many blocks may be in use at once.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ def in_place_of(samplers: list[Any]) -> Any:
     if type(inner) is data.DistributedSampler and inner.shuffle:
         found = _blocks_of(inner.dataset)
     elif isinstance(inner, data.RandomSampler) and _is_known(inner) and not inner.replacement:
+        # Fewer samples than the dataset has are to come from all over it.
         found = _blocks_of(inner.data_source)
+        found = found if found and len(found[0]) == len(inner) else None
     else:
         found = None
     if found is None or not all(map(_is_known, wrappers)):
@@ -44,7 +46,9 @@ def _blocks_of(dataset: Any) -> tuple[np.ndarray, int] | None:
         if len(parts) == len(dataset.datasets):
             apart = [blocks * len(parts) + number for number, (blocks, _) in enumerate(parts)]
             return np.concatenate(apart), min(window for _, window in parts)
-    return dataset._blocks() if hasattr(type(dataset), "_blocks") else None
+    found = dataset._gpuaug_blocks() if hasattr(type(dataset), "_gpuaug_blocks") else None
+    # A subclass may number its samples otherwise.
+    return found if found and len(found[0]) == len(dataset) else None
 
 
 class BlockShuffle:
