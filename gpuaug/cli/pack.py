@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 from gpuaug._errors import BadSample, GpuaugWarning
-from gpuaug.cli.verify import add_dataset_arguments, find_dataset, positive, printable
+from gpuaug.cli.verify import add_dataset_arguments, find_dataset, positive, printable, thread_count
 from gpuaug.datasets.shards import packing
 from gpuaug.datasets.shards.encoding import Settings
 from gpuaug.storage.cache.settings import format_size
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
             # Each split gets shards of its own, and all get the same classes.
             warnings.filterwarnings("ignore", ".*(mixes the splits|split lacks)", GpuaugWarning)
             splits = packing.splits_of(find_dataset(arguments)[2])
-        written = packing.pack(splits, out, settings, arguments.threads)
+        written = packing.pack(splits, out, settings, thread_count(arguments))
     except BadSample as error:
         return _failed(str(error))
     except OSError as error:

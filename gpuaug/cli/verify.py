@@ -44,13 +44,12 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add("--labels", choices=KINDS, help="what a list's labels are (default: detected)")
     add("--no-orient", action="store_true", help="labels are in the stored frame, not the EXIF one")
     add("--channel-axis", type=int, choices=(0, -1), help="where the channels lie in .npy files")
-    add(
-        "--threads",
-        type=positive,
-        default=min(4 * usable_cores(), 32),  # More than cores, since some wait for storage.
-        metavar="N",
-        help="files to read and decode at once",
-    )
+    add("--threads", type=positive, metavar="N", help="files to read and decode at once")
+
+
+def thread_count(arguments: argparse.Namespace) -> int:
+    # More threads than cores, since some wait for storage.
+    return arguments.threads or min(4 * usable_cores(), 32)
 
 
 def find_dataset(arguments: argparse.Namespace) -> tuple[str, str, Iterator[layouts.Part]]:
@@ -94,7 +93,7 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
         for _, build in parts:
             with reading(path):
                 datasets.append(build())
-    ids, threads = MaskIds(), arguments.threads
+    ids, threads = MaskIds(), thread_count(arguments)
     for dataset in datasets:
         indices = range(len(dataset.images))
         for done in files.in_threads(partial(inspect, dataset), indices, "Verifying", threads, 0):
