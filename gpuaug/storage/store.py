@@ -61,6 +61,7 @@ def open_now(source: Source, reading: Reading) -> Opened:
 class _CompactName(str):
     """A source, which takes the `variant` of its entry on disk through the queue of reads."""
 
+    source: str
     variant: str
 
 
@@ -90,7 +91,7 @@ class _Reader:
             data = read_bytes(source, self._pause)
         else:
             if isinstance(source, _CompactName):
-                data, is_hit = self._read_compact(str(source), source.variant)
+                data, is_hit = self._read_compact(source.source, source.variant)
             else:
                 data, is_hit = self.disk.read(source, self._pause)
             if is_hit:
@@ -221,6 +222,7 @@ class Store:
         if self._reader.compact is None or self._pixels is None or not self._pixels.quality:
             return source
         name = _CompactName(source)
+        name.source = source  # It may be `Located`, which a copy is not.
         name.variant = compact.variant(reading, self._pixels.quality, self._pixels.max_side)
         return name
 

@@ -232,14 +232,17 @@ def test_a_resume_is_exact_and_reads_no_finished_block(shards, reads, seed, rank
     assert len(reads) <= 7
 
 
-@pytest.mark.parametrize("cache", ["ram", "disk"])
+@pytest.mark.parametrize("cache", ["ram", "disk", "compact"])
 def test_a_cached_pass_reads_no_shard(shards, reads, cache, tmp_path):
     dataset = pickle.loads(pickle.dumps(Shards(shards)))
-    cache = gpuaug.Cache(dir=tmp_path) if cache == "disk" else cache
+    if cache != "ram":
+        cache = gpuaug.Cache(dir=tmp_path, quality=95 if cache == "compact" else None)
+    reads.clear()
     with gpuaug.DataLoader(dataset, 50, shuffle=True, cache=cache, **CPU) as loader:
-        labels_of(loader)
+        list(loader)
+        assert len(reads) < COUNT / 10
         reads.clear()
-        assert len(labels_of(loader)) == COUNT
+        assert sum(len(batch["png"]) for batch in loader) == COUNT
     assert reads == []
 
 
