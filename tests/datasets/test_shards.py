@@ -293,6 +293,12 @@ def test_a_bad_member_is_named_and_can_be_skipped(tmp_path, ending):
     assert len(batch[ending]) == 1
 
 
+def test_a_part_of_a_member_ends_with_it(tmp_path):
+    path = tar(tmp_path / "0.tar", ("a.png", b"012345"), ("b.png", b"x"))
+    source = Shards(path)[0]["png"]._source
+    assert source.place.read_range(source, 2, 2000) == b"2345"
+
+
 def test_a_replaced_shard_is_never_misread(tmp_path):
     dataset = Shards(tar(tmp_path / "0.tar", ("a.png", encode(noise(0))), ("a.cls", b"1")))
     tar(tmp_path / "0.tar", ("a.png", encode(noise(1))), ("a.cls", b"2"), ("a.bin", bytes(10**4)))

@@ -97,12 +97,15 @@ def _is_cmyk(data: bytes, header: Header) -> bool:
 
 
 class _AlreadyRead(NamedTuple):
-    """A `Place` for one file, so that a leaf has its name and does not read it again."""
+    """A `Volume` for one file, so that a leaf has its name and does not read it again."""
 
     data: bytes
 
     def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
         return self.data, ""
+
+    def read_range(self, name: str, start: int, count: int) -> bytes:
+        return self.data[start : start + count]
 
     def status(self, name: str) -> Status:
         return Status(len(self.data), "")

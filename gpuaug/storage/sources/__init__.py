@@ -44,7 +44,7 @@ class Located(str):
     """A file's name that knows its `place`, which so need not be searched for."""
 
     __slots__ = ("place",)
-    place: Place
+    place: Volume
 
 
 class NoRanges(Misuse):

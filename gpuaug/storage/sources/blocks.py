@@ -66,7 +66,7 @@ class Block(NamedTuple):
 
 
 class BlockMember(NamedTuple):
-    """A `Place` that holds one file."""
+    """A `Volume` that holds one file."""
 
     block: Block
     offset: int
@@ -75,6 +75,11 @@ class BlockMember(NamedTuple):
     def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
         check_size(self.size)
         return _cache.read(self), self.block.shard.version.stamp
+
+    def read_range(self, name: str, start: int, count: int) -> bytes:
+        if self.block.shard.is_whole:
+            raise NoRanges("the server cannot send a part of a file. Download the shard first.")
+        return _read_unchanged(self.block.shard, self.offset + start, min(count, self.size - start))
 
     def status(self, name: str) -> Status:
         return Status(self.size, self.block.shard.version.stamp)
