@@ -293,6 +293,16 @@ def test_a_bad_member_is_named_and_can_be_skipped(tmp_path, ending):
     assert len(batch[ending]) == 1
 
 
+def test_blocks_are_freed_with_the_last_dataset_that_reads_them(tmp_path):
+    path = tar(tmp_path / "0.tar", ("a.bin", b"a"), ("b.bin", b"b"))
+    first, second = Shards(path), Shards(path)
+    assert second[0] == {"bin": b"a"}
+    del first
+    assert len(blocks._cache.held) == 1
+    del second
+    assert not blocks._cache.held
+
+
 def test_a_part_of_a_member_ends_with_it(tmp_path):
     path = tar(tmp_path / "0.tar", ("a.png", b"012345"), ("b.png", b"x"))
     source = Shards(path)[0]["png"]._source

@@ -6,7 +6,6 @@ import fnmatch
 import io
 import os
 import re
-import weakref
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -75,7 +74,7 @@ class Shards(Dataset[dict[str, Any]]):
         self.classes: list[str] = []
         self._read_indices()
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-        weakref.finalize(self, blocks.forget, {block.shard for block in self._block_list})
+        blocks.keep_for(self, {block.shard for block in self._block_list})
 
     def _read_indices(self) -> None:
         kinds: dict[tuple[str, str], int] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -157,13 +158,21 @@ def located(name: str, member: BlockMember) -> str:
     return source
 
 
-def forget(shards: Collection[Shard]) -> None:
-    """Free what a pass that ended early has left. It takes no lock, so a finalizer may call it."""
+def keep_for(owner: object, shards: Collection[Shard]) -> None:
+    """What a pass that ended early has left of `shards` is freed with the last of their owners."""
+    _owned[id(owner)] = shards
+    weakref.finalize(owner, _forget, id(owner))
+
+
+def _forget(owner: int) -> None:
+    """It takes no lock, since the garbage collector may call it under any."""
+    unused = set(_owned.pop(owner)).difference(*list(_owned.values()))
     for block in list(_cache.held):
-        if block.shard in shards:
+        if block.shard in unused:
             _cache.held.pop(block, None)
 
 
+_owned: dict[int, Collection[Shard]] = {}
 _cache = _BlockCache()
 _trusted_until: dict[Shard, float] = {}
 if hasattr(os, "register_at_fork"):  # A child has none of the threads that may hold its locks.
