@@ -113,6 +113,21 @@ class Archive:
             raise damaged("this member's checksum is wrong")
         return data
 
+    def locate(self, name: str) -> tuple[Volume, str, int] | None:
+        """The archive's volume and name, and where a member starts, if it is stored as it is."""
+        member = self._member(name)
+        start = member.offset
+        if member.method == zipfile.ZIP_STORED and member.size == member.packed_size:
+            block = self._read_range(start, _ZIP_HEADER.size)
+            if len(block) < _ZIP_HEADER.size or not block.startswith(b"PK\3\4"):
+                return None
+            start += _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(block)[1:])
+        elif member.method != IN_TAR:
+            return None
+        return (
+            (self._volume, self._name, start) if start + member.size <= self.version.size else None
+        )
+
     def status(self, name: str) -> Status:
         return Status(self._member(name).size, self.version.stamp)
 

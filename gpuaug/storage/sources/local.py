@@ -13,11 +13,23 @@ from gpuaug.storage.sources import Folder, Status
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-def read(name: str, is_stamped: bool = False) -> tuple[bytes, str]:
+class LeftUnread(Exception):
+    def __init__(self, status: Status) -> None:
+        self.status = status
+
+
+def read(
+    name: str, is_stamped: bool = False, large: int = 0, signatures: tuple[bytes, ...] = ()
+) -> tuple[bytes, str]:
+    """A file of over `large` bytes that starts with one of `signatures` raises `LeftUnread`."""
     descriptor = os.open(name, _FLAGS)
     try:
         # Taken first, so that a file that changes meanwhile looks stale rather than fresh.
         found = _require_file(os.fstat(descriptor))
+        if signatures and found.st_size > large:
+            if os.read(descriptor, 8).startswith(signatures):
+                raise LeftUnread(Status(found.st_size, _stamp(found)))
+            os.lseek(descriptor, 0, os.SEEK_SET)
         check_size(size := found.st_size)
         # Asking for one byte more shows that the file ends here, with no second call.
         data = os.read(descriptor, size + 1)
@@ -43,6 +55,16 @@ def read_range(name: str, start: int, count: int) -> bytes:
     with open(name, "rb", buffering=2) as file:
         file.seek(start)
         return file.read(count)
+
+
+def read_ranges(name: str, ranges: list[tuple[int, int]]) -> list[bytes]:
+    """Each start and count, with one opening."""
+    found = []
+    with open(name, "rb", buffering=2, opener=lambda path, _: os.open(path, _FLAGS)) as file:
+        for start, count in ranges:
+            file.seek(start)
+            found.append(file.read(count))
+    return found
 
 
 def status(name: str) -> Status:
