@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 import zlib
 
 from gpuaug._errors import BadSample, GpuaugWarning, warn_once
-from gpuaug.codecs import jpeg, modes, npy, pillow, png, tiff
+from gpuaug.codecs import jpeg, modes, npy, pillow, png, ranges, tiff
 from gpuaug.codecs.limits import limits
-from gpuaug.codecs.raster import Damaged, Raster, check_size
-from gpuaug.codecs.types import Header, Patch, Reading, Window
+from gpuaug.codecs.raster import Damaged, Raster, check_size, check_window
+from gpuaug.codecs.types import Encoded, Header, Patch, Reading, Window
 
 _OWN_MODULES = {"JPEG": jpeg, "PNG": png, "TIFF": tiff, "NPY": npy}
 _ALL_OR_NOTHING = ("WEBP", "AVIF", "JPEG2000", "ICO", "QOI")
+_WINDOWED = ("TIFF", "NPY")
+WINDOWED_SIGNATURES = tiff.SIGNATURES + npy.SIGNATURES
+# Beyond this, float32 cannot tell one pixel's place from the next.
+_LONGEST_WINDOWED_SIDE = 2**24
+_MOST_PIXELS_CHECKED = 2**22
 
 
-def read_header(data: bytes, channel_axis: int | None = None) -> Header:
+def read_header(data: Encoded, channel_axis: int | None = None) -> Header:
     """Describe an image without decoding it. An empty or oversized one is an error."""
+    start = data if isinstance(data, bytes) else ranges.first_bytes(data, 8)
     for codec in _OWN_MODULES.values():
-        if data.startswith(codec.SIGNATURES):
+        if start.startswith(codec.SIGNATURES):
             header = codec.read_header(data, channel_axis)
             break
     else:
-        header = pillow.read_header(data)
+        header = pillow.read_header(start)
     if header is None:
-        raise BadSample(_describe_unknown(data))
-    check_size(header)
+        raise BadSample(_describe_unknown(start))
+    # A file that is decoded by windows is held to the limits by each of those.
+    is_windowed = header.format in _WINDOWED and min(header[1:4]) > 0
+    if not is_windowed or max(header[1:4]) > _LONGEST_WINDOWED_SIDE:
+        check_size(header)
     return header
 
 
@@ -36,7 +46,7 @@ def doubt(header: Header, reading: Reading) -> str:
 
 
 def decode(
-    data: bytes,
+    data: Encoded,
     header: Header,
     reading: Reading,
     window: Window | None = None,
@@ -46,7 +56,13 @@ def decode(
     """Pixels that cover at least `window`, coarser than stored by at most `reduce`."""
     if reading.mode == "labels":
         reduce = 1
-        if reading.remap is not None or header.channels > 1 or header.dtype.kind == "f":
+        is_large = (
+            header.format in _WINDOWED and header.height * header.width > _MOST_PIXELS_CHECKED
+        )
+        may_be_invalid = (
+            reading.remap is not None or header.channels > 1 or header.dtype.kind == "f"
+        )
+        if may_be_invalid and not is_large:
             window = None  # Whether a mask is valid must not depend on the crop that was drawn.
         if header.format == "JPEG" and reading.threshold is None:
             warn_once(
@@ -54,23 +70,39 @@ def decode(
                 "as PNG or, if they have two classes, pass Mask(..., threshold=127)."
             )
     window = _inside(window, header)
+    if header.format in _WINDOWED:
+        check_window(header, window)
+        if not isinstance(data, bytes) and _is_all_of(data, header, window):
+            data = bytes(data)  # In one read, which also checks the sum of a zip's member.
     try:
         raster = _OWN_MODULES.get(header.format, pillow).decode(data, header, window, reduce)
     except Damaged as error:
         raster = _salvaged(data, header, error, name)
-    pixels = modes.convert(raster.samples, reading, raster.palette, raster.cmyk)
+    try:
+        pixels = modes.convert(raster.samples, reading, raster.palette, raster.cmyk)
+    except modes.ShapesInAlpha:
+        if raster.samples.shape[:2] == header[1:3]:
+            raise
+        return decode(data, header, reading, name=name)  # The rest may have other colours.
     return Patch(pixels, raster.left, raster.top, raster.step, raster.step)
 
 
-def _salvaged(data: bytes, header: Header, error: Damaged, name: str) -> Raster:
+def _is_all_of(data: Encoded, header: Header, window: Window) -> bool:
+    """Whether the window is the whole image, in a file that holds little else."""
+    size = math.prod(header[1:4]) * header.dtype.itemsize
+    return window == _inside(None, header) and len(data) <= min(3 * size, limits.max_file_bytes)
+
+
+def _salvaged(data: Encoded, header: Header, error: Damaged, name: str) -> Raster:
     """What is left of a file, if `limits.lenient` allows."""
     if header.format in _ALL_OR_NOTHING:
         raise error
     if not limits.lenient:
         remedy = "To load what can still be read, set gpuaug.limits.lenient = True."
         raise Damaged(f"{error.problem} {remedy}") from error.__cause__
+    check_size(header)
     try:
-        raster = _OWN_MODULES.get(header.format, pillow).salvage(data, header)
+        raster = _OWN_MODULES.get(header.format, pillow).salvage(bytes(data), header)
     except Damaged:
         raise error from error.__cause__
     said = f"{name}: {error.problem} It is loaded as it is, since gpuaug.limits.lenient is set."

@@ -23,6 +23,10 @@ _GREY_IDS: Remap = tuple((level, level) for level in range(256))
 _MOST_LISTED = 12
 
 
+class ShapesInAlpha(BadSample):
+    """A verdict that a part of a mask can earn though the whole is sound."""
+
+
 def pixel_format(header: Header, reading: Reading) -> tuple[int, np.dtype]:
     """The channels and dtype that `decode` gives. The dtype of labels depends on their values."""
     if reading.mode in ("unchanged", "depth"):
@@ -154,7 +158,7 @@ def _without_alpha(samples: np.ndarray) -> np.ndarray:
         )
     colour, alpha = samples[..., :-1], samples[..., -1]
     if alpha.min() != alpha.max() and (colour == colour[0, 0]).all():
-        raise BadSample(
+        raise ShapesInAlpha(
             "the mask is of one colour, and its shapes are in the alpha channel. "
             "Pass that channel itself, as in Mask(pil_image.getchannel('A'))."
         )

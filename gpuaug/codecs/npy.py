@@ -9,14 +9,14 @@ from functools import lru_cache
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import raster
+from gpuaug.codecs import ranges, raster
 from gpuaug.codecs.raster import Raster, truncated
-from gpuaug.codecs.types import Header, Window
+from gpuaug.codecs.types import Encoded, Header, Window
 
 SIGNATURES = (b"\x93NUMPY",)
 
 
-def read_header(data: bytes, channel_axis: int | None) -> Header:
+def read_header(data: Encoded, channel_axis: int | None) -> Header:
     shape, _, dtype, _ = _layout(data)
     if len(shape) not in (2, 3):
         raise BadSample(f"the array has shape {shape}. Save it as (H, W) or (H, W, C).")
@@ -28,15 +28,20 @@ def read_header(data: bytes, channel_axis: int | None) -> Header:
     return header._replace(channel_axis=0) if is_first else header
 
 
-def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
+def decode(data: Encoded, header: Header, window: Window, reduce: int) -> Raster:
     shape, fortran_order, dtype, start = _layout(data)
     if start + math.prod(shape) * dtype.itemsize > len(data):
         raise truncated("NPY")
-    samples = np.frombuffer(data, dtype, math.prod(shape), start)
-    if not samples.flags.aligned:
-        samples = samples.copy()
-    samples = np.atleast_3d(samples.reshape(shape, order="F" if fortran_order else "C"))
-    return Raster(samples.transpose(1, 2, 0) if header.channel_axis == 0 else samples)
+    left, top, right, bottom = window
+    index = [slice(top, bottom), slice(left, right)]
+    if len(shape) == 3:
+        index.insert(0 if header.channel_axis == 0 else 2, slice(None))
+    if fortran_order:
+        samples = ranges.subarray(data, start, shape[::-1], dtype, index[::-1]).T
+    else:
+        samples = ranges.subarray(data, start, shape, dtype, index)
+    samples = samples.transpose(1, 2, 0) if header.channel_axis == 0 else np.atleast_3d(samples)
+    return Raster(samples, left=left, top=top)
 
 
 def salvage(data: bytes, header: Header) -> Raster:
@@ -45,13 +50,14 @@ def salvage(data: bytes, header: Header) -> Raster:
     return decode(padded, header, (0, 0, header.width, header.height), 1)
 
 
-def _layout(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+def _layout(data: Encoded) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     """The shape, whether it is in Fortran's order, the dtype, and where the values start."""
-    length_end = 10 if data[6:7] == b"\1" else 12
-    start = length_end + int.from_bytes(data[8:length_end], "little")
+    head = ranges.first_bytes(data, 12)
+    length_end = 10 if head[6:7] == b"\1" else 12
+    start = length_end + int.from_bytes(head[8:length_end], "little")
     if start > len(data):
         raise truncated("NPY")
-    return (*_parse(data[:start]), start)
+    return (*_parse(ranges.first_bytes(data, start)), start)
 
 
 @lru_cache(maxsize=256)  # NumPy's parser is slow, and a dataset's files mostly share one header.

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.limits import limits
-from gpuaug.codecs.types import Header
+from gpuaug.codecs.types import Header, Window
 
 UINT8, UINT16, FLOAT32 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32)
 ORIENTATION_TAG = 0x0112
@@ -106,6 +106,29 @@ def check_size(header: Header) -> None:
         raise limits._exceeded("max_pixels", f"the image claims {width:,} x {height:,} pixels")
     if (size := height * width * channels * dtype.itemsize) > limits.max_decoded_bytes:
         raise limits._exceeded("max_decoded_bytes", f"the image would decode to {size:,} bytes")
+
+
+def is_within_limits(header: Header) -> bool:
+    pixels = header.height * header.width
+    size = pixels * header.channels * header.dtype.itemsize
+    return pixels <= limits.max_pixels and size <= limits.max_decoded_bytes
+
+
+def check_window(header: Header, window: Window) -> None:
+    """As `check_size`, for a part that is decoded alone."""
+    if is_within_limits(header):
+        return
+    height, width = window[3] - window[1], window[2] - window[0]
+    needed = f"{width:,} x {height:,} of the image's pixels are needed at once"
+    if height * width > limits.max_pixels:
+        error = limits._exceeded("max_pixels", needed)
+    elif (
+        size := height * width * header.channels * header.dtype.itemsize
+    ) > limits.max_decoded_bytes:
+        error = limits._exceeded("max_decoded_bytes", f"{needed}, or {size:,} bytes")
+    else:
+        return
+    raise BadSample(f"{error.problem} Or crop the image first: only the crop is decoded.")
 
 
 class Damaged(BadSample):

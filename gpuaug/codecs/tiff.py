@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import json
 import math
 import operator
@@ -13,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import raster
+from gpuaug.codecs import ranges, raster
 from gpuaug.codecs.raster import UINT8, Raster, check_size, damaged, levels, truncated
-from gpuaug.codecs.types import Header, Window
+from gpuaug.codecs.types import Encoded, Header, Window
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -28,9 +29,9 @@ _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]]
 
 
 @contextlib.contextmanager
-def _first_page(data: bytes) -> Iterator[Any]:
+def _first_page(data: Encoded) -> Iterator[Any]:
     # tifffile's objects hold each other, so only closing the stream lets go of the bytes at once.
-    with raster.verdict_on("TIFF"), io.BytesIO(data) as stream:
+    with raster.verdict_on("TIFF"), ranges.stream(data) as stream:
         import tifffile
 
         # An OME file may name other files, which are not to be opened.
@@ -39,15 +40,14 @@ def _first_page(data: bytes) -> Iterator[Any]:
         yield pages.first
 
 
-def read_header(data: bytes, channel_axis: int | None) -> Header:
+def read_header(data: Encoded, channel_axis: int | None) -> Header:
     with _first_page(data) as page:
         _check_layout(page)
         size = int(page.imagelength), int(page.imagewidth), int(page.samplesperpixel)
         dtype, one_bit = raster.working_dtype(page.dtype), page.bitspersample == 1 == size[2]
         header = Header("TIFF", *size, dtype, _orientation(page), one_bit=one_bit)
-        # Decoding allocates every slice of a volume, and a whole tile however small the image.
-        check_size(Header("TIFF", *size[:2], size[2] * int(page.imagedepth), dtype))
-        check_size(Header("TIFF", 1, 1, math.prod(page.chunks), dtype))
+        if not page.is_final:  # A whole strip or tile is decoded, however small the window.
+            check_size(Header("TIFF", 1, 1, math.prod(page.chunks), dtype))
         header = _across_pages(page, header, channel_axis)
         if page.photometric == _PALETTE and header.channel_axis is None:
             return header._replace(channels=3, dtype=UINT8, one_bit=False)
@@ -78,6 +78,11 @@ def _across_pages(page: Any, header: Header, channel_axis: int | None) -> Header
     tifffile and scikit-image save any (A, B, C) array as A pages of B x C, and note its shape.
     """
     shape, axes = _stated_shape(page)
+    stated = page.parent.imagej_metadata.get("channels", 1) if page.is_imagej else 1
+    if stated not in (0, 1, header.channels) and "C" not in axes:
+        # No error, since an editor may have kept the description with the one page that it saved.
+        doubt = f"the file states {stated} channels, but only a page is read. It may be truncated."
+        header = header._replace(doubt=doubt)
     if not shape and channel_axis is not None:
         shape = len(page.parent.pages), *page.shape
     if shape[-2:] != page.shape or math.prod(shape[:-2]) == 1:
@@ -108,35 +113,42 @@ def _stated_shape(page: Any) -> tuple[tuple[int, ...], str]:
     return shape[-3:] if not axes and math.prod(shape[:-3]) == 1 else shape, axes
 
 
-def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:
+def decode(data: Encoded, header: Header, window: Window, reduce: int) -> Raster:
     with _first_page(data) as page:
-        if max(map(operator.add, page.dataoffsets, page.databytecounts)) > len(data):
-            raise truncated("TIFF")
-        return _decoded(data, page, header)
+        _check_is_all_there(data, page)
+        is_fax = page.compression in _FAX_COMPRESSIONS
+        if header.channel_axis is None and (is_fax or _needs_libtiff(page)):
+            check_size(header)
+            data, window = bytes(data), (0, 0, header.width, header.height)
+        return _decoded(data, page, header, window)._replace(left=window[0], top=window[1])
+
+
+def _check_is_all_there(data: Encoded, page: Any) -> None:
+    if max(map(operator.add, page.dataoffsets, page.databytecounts)) > len(data):
+        raise truncated("TIFF")
+
+
+def _needs_libtiff(page: Any) -> bool:
+    return bool(page.is_subsampled and page.compression not in _JPEG_COMPRESSIONS)
 
 
 def salvage(data: bytes, header: Header) -> Raster:
     """What a cut has taken is zeros."""
-    with _first_page(data + bytes(math.prod(header[1:4]) * 8)) as page:
+    with _first_page(padded := data + bytes(math.prod(header[1:4]) * 8)) as page:
         strips = zip(page.dataoffsets, page.databytecounts, strict=False)
         if page.compression != _UNCOMPRESSED:
             page.databytecounts = tuple(size * (at + size <= len(data)) for at, size in strips)
         if not any(page.databytecounts):
             raise truncated("TIFF")
-        return _decoded(data, page, header)
+        return _decoded(padded, page, header, (0, 0, header.width, header.height))
 
 
-def _decoded(data: bytes, page: Any, header: Header) -> Raster:
+def _decoded(data: Encoded, page: Any, header: Header, window: Window) -> Raster:
     if header.channel_axis is not None:
-        shape, axes = _stated_shape(page)
-        # Of several times or slices, the first has every so many pages.
-        step = math.prod(shape[axes.index("C") + 1 : -2]) if len(shape) > 3 else 0
-        pages = range(0, step * header.channels, step) if step else None
-        samples = page.parent.asarray(pages, series=0, maxworkers=1).reshape(-1, *page.shape)
-        return Raster(np.moveaxis(samples, header.channel_axis, 2).reshape(header[1:4]))
-    if page.is_subsampled and page.compression not in _JPEG_COMPRESSIONS:
-        return Raster(_by_libtiff(data, page.tags.valueof("Orientation", 1)))
-    samples = _stored_samples(data, page, header)
+        return Raster(_from_pages(data, page, header, window))
+    if _needs_libtiff(page):
+        return Raster(_by_libtiff(bytes(data), page.tags.valueof("Orientation", 1)))
+    samples = _stored_samples(data, page, header, window)
     if page.photometric == _PALETTE:
         colours = page.colormap.T  # Some writers put 8-bit levels in its 16-bit entries.
         return Raster(samples[..., :1], (colours >> 8 * int(colours.max() > 255)).astype(UINT8))
@@ -148,14 +160,101 @@ def _decoded(data: bytes, page: Any, header: Header) -> Raster:
     return Raster(_shown(samples, page), cmyk=page.photometric == _CMYK and header.channels == 4)
 
 
-def _stored_samples(data: bytes, page: Any, header: Header) -> np.ndarray:
+def _stored_samples(data: Encoded, page: Any, header: Header, window: Window) -> np.ndarray:
     if page.compression in _FAX_COMPRESSIONS:
-        samples = _fax_bits(data, header.orientation) ^ (page.photometric == _WHITE_IS_ZERO)
+        bits = _fax_bits(bytes(data), header.orientation) ^ (page.photometric == _WHITE_IS_ZERO)
+        samples = bits.reshape(header.height, header.width, -1)
     else:
-        # The axes are separate planes, depth, height, width and interleaved samples.
-        samples = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
-    samples = samples.reshape(header.height, header.width, -1)
+        samples = _from_page(data, page, window)
     return samples.astype(UINT8) if samples.dtype == bool else samples
+
+
+def _from_pages(data: Encoded, first: Any, header: Header, window: Window) -> np.ndarray:
+    """The (H, W, C) window of an image that has a page for each channel, or for each row."""
+    left, top, right, bottom = window
+    series, (shape, axes) = first.parent.series[0], _stated_shape(first)
+    count = series.size // first.size
+    if header.channel_axis == 0:
+        # Of several times or slices, the first has every so many pages.
+        step = math.prod(shape[axes.index("C") + 1 : -2]) if len(shape) > 3 else 1
+        pages, last = slice(0, step * header.channels, step), step * (header.channels - 1)
+    else:
+        pages, last, window = (
+            slice(top, bottom),
+            header.height - 1,
+            (0, left, header.channels, right),
+        )
+    if last >= count or series.keyframe.shape != first.shape:
+        raise damaged("TIFF", "some of its pages are missing, or differ in size or type")
+    if series.dataoffset is not None:  # Only the first page need have a description.
+        index = pages, slice(*window[1::2]), slice(*window[::2])
+        samples = _raw(data, first, series.dataoffset, (count, *first.shape), index)
+    else:
+        numbers = range(count)[pages]
+        # A page that an OME file lacks, or keeps in another file, is zeros, as in tifffile.
+        samples = np.zeros(
+            (len(numbers), window[3] - window[1], window[2] - window[0]), first.dtype
+        )
+        for number in (*numbers, last):
+            if (page := series[number]) is not None:
+                _check_is_all_there(data, page)
+        for plane, number in zip(samples, numbers, strict=True):
+            if (page := series[number]) is not None:
+                plane[:] = _from_page(data, page, window)[..., 0]
+    return np.moveaxis(samples, header.channel_axis or 0, 2)
+
+
+def _from_page(data: Encoded, page: Any, window: Window) -> np.ndarray:
+    """The (H, W, C) window of a page's first slice."""
+    left, top, right, bottom = window
+    layout = page.keyframe
+    if layout.is_final:
+        # The axes are separate planes, depth, height, width and interleaved samples.
+        index = slice(None), slice(1), slice(top, bottom), slice(left, right), slice(None)
+        planes = _raw(data, layout, page.dataoffsets[0], layout.shaped, index)[:, 0]
+    else:
+        planes = _from_segments(data, page, window)
+    return np.moveaxis(planes, 0, 2).reshape(bottom - top, right - left, -1)
+
+
+def _raw(
+    data: Encoded, page: Any, start: int, shape: tuple[int, ...], index: tuple[slice, ...]
+) -> np.ndarray:
+    if start + math.prod(shape) * page.dtype.itemsize > len(data):
+        raise truncated("TIFF")
+    stored = page.dtype.newbyteorder(page.parent.byteorder)
+    return ranges.subarray(data, start, shape, stored, index).astype(page.dtype, copy=False)
+
+
+def _from_segments(data: Encoded, page: Any, window: Window) -> np.ndarray:
+    """The window of each plane, from the strips or tiles that it touches."""
+    left, top, right, bottom = window
+    layout = page.keyframe
+    planes, depth, height, width, samples = layout.shaped
+    rows, columns = layout.rowsperstrip, width
+    if layout.is_tiled:
+        rows, columns, depth = layout.tilelength, layout.tilewidth, -(-depth // layout.tiledepth)
+    down, across = -(-height // rows), -(-width // columns)
+    touched = itertools.product(
+        range(planes),
+        range(top // rows, -(-bottom // rows)),
+        range(left // columns, -(-right // columns)),
+    )
+    numbers = [(plane * depth * down + y) * across + x for plane, y, x in touched]
+    starts, sizes = page.dataoffsets, page.databytecounts
+    # A sparse file leaves out the tiles that hold nothing.
+    stored = sorted((at for at in numbers if starts[at] and sizes[at]), key=starts.__getitem__)
+    out = np.empty((planes, bottom - top, right - left, samples), layout.dtype)
+    if len(stored) < len(numbers):
+        out[:] = layout.nodata
+    spans = [(starts[at], starts[at] + sizes[at]) for at in stored]
+    for number, encoded in zip(stored, ranges.parts(data, spans), strict=True):
+        segment, (plane, _, y, x, _), _ = layout.decode(
+            encoded, number, jpegtables=page.jpegtables, jpegheader=layout.jpegheader
+        )
+        part = segment[0, max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
+        out[plane, max(y - top, 0) : y + rows - top, max(x - left, 0) : x + columns - left] = part
+    return out
 
 
 def _fax_bits(data: bytes, orientation: int) -> np.ndarray:
@@ -191,5 +290,5 @@ def _shown(samples: np.ndarray, page: Any) -> np.ndarray:
         return (centred @ _FROM_YCBCR).round().clip(0, full).astype(samples.dtype)
     if tuple(page.extrasamples) == (_PREMULTIPLIED_ALPHA,):
         straight = samples[..., :-1] * np.uint64(full) // np.maximum(samples[..., -1:], 1)
-        samples[..., :-1] = np.minimum(straight, full)
+        return np.dstack([np.minimum(straight, full).astype(samples.dtype), samples[..., -1]])
     return samples

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +18,29 @@ Window = tuple[int, int, int, int]
 """Left, top, right and bottom in whole pixels, with right and bottom excluded."""
 
 Mode = Literal["RGB", "L", "unchanged", "labels", "depth"]
+
+Span = tuple[int, int]
+"""The start and end of some bytes in a file."""
+
+
+class InStorage(Protocol):
+    """A TIFF or .npy file that is read only as far as it is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __bytes__(self) -> bytes: ...
+
+    def stream(self) -> IO[bytes]:
+        """For its description, which may lie anywhere in it."""
+
+    def parts(self, spans: Sequence[Span]) -> Iterator[bytes]:
+        """The bytes of each span in turn. Neighbours in rising order share a read."""
+
+    def in_use(self, for_pixels: bool) -> AbstractContextManager[None]:
+        """Around any parsing. It raises if storage has failed or the file has changed."""
+
+
+Encoded = bytes | InStorage
 
 
 class Reading(NamedTuple):

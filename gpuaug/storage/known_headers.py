@@ -6,7 +6,8 @@ from gpuaug import codecs
 from gpuaug._errors import BadSample
 from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
 from gpuaug.storage.opened import EncodedImage
-from gpuaug.storage.sources.reading import read_stamp, read_stamped
+from gpuaug.storage.ranged import changed, read_or_open
+from gpuaug.storage.sources.reading import read_stamp
 from gpuaug.storage.store import name_of, open_now
 
 # About 40 MB. Once full it keeps what it has, which under shuffling beats evicting.
@@ -22,7 +23,7 @@ def open_for_header(source: Source, reading: Reading) -> Opened:
     known = _known.get((source, reading))
     if known is not None and known[0] == read_stamp(source):
         return _Unread(source, reading, known[1])
-    data, stamp = read_stamped(source)
+    data, stamp = read_or_open(source, is_stamped=True)
     opened = EncodedImage(name_of(source), data, reading)
     if stamp and (known is not None or len(_known) < _MOST_FILES):
         _known[source, reading] = stamp, opened.header
@@ -45,5 +46,5 @@ class _Unread:
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         opened = open_now(self._source, self._reading)
         if opened.header != self.header:
-            raise BadSample("the file changed while it was in use. Load it again.", self.name)
+            raise changed(self.name)
         return opened.patch(window, reduce)

@@ -1,4 +1,4 @@
-"""The two kinds of opened image: one that holds a file's bytes, and one that holds its pixels."""
+"""An image file whose header is known, and whose pixels are decoded when they are asked for."""
 
 from __future__ import annotations
 
@@ -8,23 +8,27 @@ from gpuaug import codecs
 from gpuaug._errors import BadSample, warn_once
 from gpuaug.codecs.formats import doubt
 from gpuaug.codecs.limits import limits
-from gpuaug.codecs.types import Header, Patch, Reading, Window
+from gpuaug.codecs.types import Encoded, Header, Patch, Reading, Window
 
 
 class EncodedImage:
-    """A file's bytes, decoded as far as each call of `patch` needs."""
+    """A file, read and decoded as far as each call of `patch` needs."""
 
     __slots__ = ("_data", "_reading", "channels", "dtype", "encoded", "header", "name")
     is_decoded = False
 
-    def __init__(self, name: str, data: bytes, reading: Reading) -> None:
+    def __init__(self, name: str, data: Encoded, reading: Reading) -> None:
         self.name = name
         # A backend's own decoder would not say which files have lost pixels.
-        self.encoded = None if limits.lenient else data
+        self.encoded = data if isinstance(data, bytes) and not limits.lenient else None
         self._data = data
         self._reading = reading
         try:
-            self.header: Header = codecs.read_header(data, reading.channel_axis)
+            if isinstance(data, bytes):
+                self.header: Header = codecs.read_header(data, reading.channel_axis)
+            else:
+                with data.in_use(for_pixels=False):
+                    self.header = codecs.read_header(data, reading.channel_axis)
             channels, dtype = codecs.pixel_format(self.header, reading)
         except BadSample as error:
             error.source = name
@@ -35,8 +39,12 @@ class EncodedImage:
             warn_once(f"{name}: {said}", key=f"doubt about {self.header.format}")
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        data = self._data
         try:
-            return codecs.decode(self._data, self.header, self._reading, window, reduce, self.name)
+            if isinstance(data, bytes):
+                return codecs.decode(data, self.header, self._reading, window, reduce, self.name)
+            with data.in_use(for_pixels=True):
+                return codecs.decode(data, self.header, self._reading, window, reduce, self.name)
         except BadSample as error:
             error.source = self.name
             raise

@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 from gpuaug._errors import StorageFailure
 from gpuaug._redaction import name_of
+from gpuaug.codecs.types import Encoded
+from gpuaug.storage.ranged import bytes_held
 from gpuaug.storage.sources.reading import close_idle_connections
 
 MOST_BYTES_AHEAD = 256 << 20
@@ -93,11 +95,11 @@ class Ticket:
         self.source = source
         self.is_begun = False
         self.is_wanted = True
-        self.result: bytes | BaseException | None = None
+        self.result: Encoded | BaseException | None = None
         self.done = threading.Lock()
         self.done.acquire()
 
-    def empty(self) -> bytes | BaseException | None:
+    def empty(self) -> Encoded | BaseException | None:
         """Give up the result, and its share of the bound on bytes."""
         result, size = self.result, self.size
         self.result, self.size, self.is_wanted = None, 0, False
@@ -115,7 +117,7 @@ class ReadAhead:
     Nobody ever waits for the queue: taking a read that has not begun does it on the spot.
     """
 
-    def __init__(self, read: Callable[[str], bytes]) -> None:
+    def __init__(self, read: Callable[[str], Encoded]) -> None:
         self.latency = Latency()
         self._read = read
         # Reentrant, since the garbage collector may close a loader on a thread that holds it.
@@ -130,11 +132,11 @@ class ReadAhead:
         self._usual_size = 0.0
         self._is_resting = False
 
-    def read(self, source: str) -> bytes:
+    def read(self, source: str) -> Encoded:
         """Read on this thread, and learn from the time it takes."""
         began = time.perf_counter()
         data = self._read(source)
-        self.latency.record(time.perf_counter() - began, size := len(data))
+        self.latency.record(time.perf_counter() - began, size := bytes_held(data))
         # Quick to rise and slow to fall, since it guards the bound.
         self._usual_size += (size - self._usual_size) * (0.5 if size > self._usual_size else 0.05)
         return data
@@ -147,21 +149,21 @@ class ReadAhead:
             self._dispatch()
         return ticket
 
-    def take(self, ticket: Ticket) -> bytes:
+    def take(self, ticket: Ticket) -> Encoded:
         with self._lock:
             is_begun = ticket.is_wanted = ticket.is_begun and ticket.is_wanted
         if not is_begun:
             return self.read(ticket.source)
         ticket.done.acquire()
         result = self.drop(ticket)
-        if isinstance(result, bytes):
+        if result is not None and not isinstance(result, BaseException):
             return result
         try:
             raise result or StorageFailure("the read was called off.", name_of(ticket.source))
         finally:
             del result  # The traceback holds this frame, which would make a cycle.
 
-    def drop(self, ticket: Ticket) -> bytes | BaseException | None:
+    def drop(self, ticket: Ticket) -> Encoded | BaseException | None:
         with self._lock:
             result = ticket.empty()
             _wake(ticket)
@@ -219,7 +221,7 @@ class ReadAhead:
             ticket = None
         if ticket is None:
             return False
-        result: bytes | BaseException
+        result: Encoded | BaseException
         try:
             result = self.read(ticket.source)
         except BaseException as error:  # It is raised where the read is taken.
@@ -228,7 +230,7 @@ class ReadAhead:
             self._in_flight.discard(ticket)
             if ticket.is_wanted:
                 ticket.result = result
-                ticket.size = len(result) if isinstance(result, bytes) else 0
+                ticket.size = 0 if isinstance(result, BaseException) else bytes_held(result)
                 self._held += ticket.size
                 _wake(ticket)
             del result, ticket  # An error's traceback holds this frame.

@@ -202,7 +202,7 @@ def test_a_kernel_that_fails_to_load_is_no_damage(data, module, kernel, error, m
     ("data", "place"),
     [
         (TIFF, "tifffile.TiffPage.__init__"),
-        (TIFF, "tifffile.TiffPage.asarray"),
+        (written(tifffile.imwrite, RGB, compression="zlib"), "tifffile.TiffPage.decode"),
         (saved(RGB, "BMP"), "PIL.BmpImagePlugin.BmpImageFile._open"),
         (saved(RGB, "BMP"), "PIL.ImageFile.ImageFile.load_prepare"),
     ],

@@ -192,12 +192,14 @@ def test_only_our_limit_on_pixels_applies(format):
 
 
 @pytest.mark.parametrize(("name", "size"), [("max_pixels", 960), ("max_decoded_bytes", 2880)])
-def test_limits_can_be_changed(monkeypatch, name, size):
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_limits_can_be_changed(monkeypatch, name, size, format):
     monkeypatch.setattr(limits, name, size)
-    assert read_header(saved(RGB, "TIFF")).height == 24
+    data = saved(RGB, format)
+    assert read(data).shape == (24, 40, 3)
     monkeypatch.setattr(limits, name, size - 1)
     with pytest.raises(BadSample, match=name):
-        read_header(saved(RGB, "TIFF"))
+        read(data)
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, "9", None, True, float("nan"), float("inf")])

@@ -243,8 +243,10 @@ def test_recording_reads_nothing(tmp_path):
 
 
 def test_shape_reads_a_file_once_and_again_when_it_changes(tmp_path, monkeypatch):
-    reads, read = [], known_headers.read_stamped
-    monkeypatch.setattr(known_headers, "read_stamped", lambda path: reads.append(1) or read(path))
+    reads, read = [], known_headers.read_or_open
+    monkeypatch.setattr(
+        known_headers, "read_or_open", lambda path, **how: reads.append(1) or read(path, **how)
+    )
     PIL.Image.new("L", (5, 4), 9).save(path := tmp_path / "a.png")
     assert [ours.imread(path).shape for _ in range(3)] == [(4, 5)] * 3
     assert len(reads) == 1
