@@ -12,14 +12,14 @@ import torch
 
 from gpuaug._errors import StorageFailure
 from gpuaug._redaction import name_of as name_of
-from gpuaug.codecs.types import Opened, Reading, Source
+from gpuaug.codecs.types import Encoded, Opened, Reading, Source
 from gpuaug.storage.cache.disk import DiskCache
 from gpuaug.storage.cache.pixels import Candidate, PixelCache, keeps_pixels, key_of
 from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, is_on
 from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.ranged import Usage, read_or_open
 from gpuaug.storage.read_ahead import ReadAhead, Ticket
 from gpuaug.storage.sources.archives import distrust_archives
-from gpuaug.storage.sources.reading import read_bytes
 
 # After this many hits in a row, the latency of storage no longer matters.
 _HITS_THAT_HIDE_STORAGE = 256
@@ -43,7 +43,7 @@ class Counters(NamedTuple):
 
 def open_now(source: Source, reading: Reading) -> Opened:
     """Open a source on this thread, with no cache."""
-    data = read_bytes(source) if isinstance(source, str) else source
+    data = read_or_open(source)[0] if isinstance(source, str) else source
     return EncodedImage(name_of(source), data, reading)
 
 
@@ -57,19 +57,20 @@ class _Reader:
         self.has_cache = has_disk or keeps_pixels(cache)
         self.closed = threading.Event()
         self.files = self.size = self.disk_hits = self.retries = 0
+        self.usage = Usage()
 
-    def read(self, source: str) -> bytes:
+    def read(self, source: str) -> Encoded:
         # It would open a connection that nobody is left to close.
         if self.closed.is_set():
             raise StorageFailure("the loader was closed before this was read.", name_of(source))
         if self._disk is None:
-            data = read_bytes(source, self._pause)
+            data = read_or_open(source, self._pause, self.usage)[0]
         else:
-            data, is_hit = self._disk.read(source, self._pause)
+            data, is_hit = self._disk.read(source, self._pause, self.usage)
             if is_hit:
                 self.disk_hits += 1
                 return data
-        size = len(data)
+        size = len(data) if isinstance(data, bytes) else 0  # The others count for themselves.
         self.files += 1
         self.size += size
         return data
@@ -106,7 +107,7 @@ class Request:
             store._encoded_misses += 1
         return Candidate(pixels, key, name_of(source), self._bytes())
 
-    def _bytes(self) -> bytes:
+    def _bytes(self) -> Encoded:
         if not isinstance(self.source, str):
             return self.source
         ticket, ahead = self.ticket, self.store._ahead
@@ -163,7 +164,7 @@ class Store:
         reader = self._reader
         return Counters(
             files_read=reader.files,
-            bytes_read=reader.size,
+            bytes_read=reader.size + reader.usage.bytes_read,
             cache_hits=self._pixel_hits + reader.disk_hits,
             cache_misses=reader.files + self._encoded_misses if reader.has_cache else 0,
             retries=reader.retries,

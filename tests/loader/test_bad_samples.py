@@ -148,7 +148,9 @@ def test_a_failing_drive_is_never_skipped(tmp_path, monkeypatch):
 
     monkeypatch.setattr("gpuaug.storage.failures.PAUSES", (0.0, 0.0))
     read_bytes = gpuaug.storage.failures.persist
-    monkeypatch.setattr("gpuaug.storage.store.read_bytes", lambda path, _: read_bytes(fail, path))
+    monkeypatch.setattr(
+        "gpuaug.storage.store.read_or_open", lambda path, *_: read_bytes(fail, path)
+    )
     loader = make(Files(grey_files(tmp_path, 1)), on_error="skip")
     with pytest.raises(gpuaug.SampleError, match=r"0\.png.*storage failed"):
         list(loader)

@@ -138,7 +138,7 @@ def test_the_loader_looks_only_a_few_batches_ahead(monkeypatch):
 def test_slow_storage_is_read_many_files_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUAUG_THREADS", "1")
     (path,) = grey_files(tmp_path, 1)
-    read, reading, most = gpuaug.storage.store.read_bytes, [], [0]
+    read, reading, most = gpuaug.storage.store.read_or_open, [], [0]
 
     def slow_read(*arguments):
         reading.append(None)
@@ -147,6 +147,6 @@ def test_slow_storage_is_read_many_files_at_once(tmp_path, monkeypatch):
         reading.pop()
         return read(*arguments)
 
-    monkeypatch.setattr("gpuaug.storage.store.read_bytes", slow_read)
+    monkeypatch.setattr("gpuaug.storage.store.read_or_open", slow_read)
     list(gpuaug.DataLoader(Calls(lambda _: gpuaug.Image(path), 200), 2))
     assert most[0] > 16

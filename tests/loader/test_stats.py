@@ -36,7 +36,7 @@ def planted(tmp_path, monkeypatch):
 
             return call
 
-        monkeypatch.setattr(store, "read_bytes", slowed("storage", store.read_bytes))
+        monkeypatch.setattr(store, "read_or_open", slowed("storage", store.read_or_open))
         # Storage that cannot be read ahead, or the loader would simply hide the delay.
         monkeypatch.setattr("gpuaug.storage.read_ahead.ReadAhead._has_room", lambda _: False)
         monkeypatch.setattr(store.Store, "wanted_ahead", 0)

@@ -96,13 +96,13 @@ def test_timeout_finds_and_ends_a_worker_that_holds_the_gil(leftovers):
 def test_a_read_that_never_returns_names_its_file(tmp_path, monkeypatch, leftovers):
     paths, released = grey_files(tmp_path, 3), threading.Event()
     list(gpuaug.DataLoader(Files(paths)))
-    read = gpuaug.storage.store.read_bytes
+    read = gpuaug.storage.store.read_or_open
 
-    def hang(path, pause):
+    def hang(path, *how):
         assert path != paths[2] or released.wait(120)
-        return read(path, pause)
+        return read(path, *how)
 
-    monkeypatch.setattr("gpuaug.storage.store.read_bytes", hang)
+    monkeypatch.setattr("gpuaug.storage.store.read_or_open", hang)
     with pytest.raises(gpuaug.StallError, match=r"storage stage.*dataset\[2\]") as caught:
         list(gpuaug.DataLoader(Files(paths), timeout=1))
     assert os.path.basename(paths[2]) in str(caught.value)

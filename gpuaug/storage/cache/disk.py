@@ -22,7 +22,9 @@ from typing import IO
 
 from gpuaug._errors import BadSample, warn_once
 from gpuaug._machine import home
+from gpuaug.codecs.types import Encoded
 from gpuaug.storage.failures import Pause
+from gpuaug.storage.ranged import Usage, is_worth_copying, read_or_open
 from gpuaug.storage.sources import local
 from gpuaug.storage.sources import reading as sources
 
@@ -56,7 +58,9 @@ class DiskCache:
         self._checked_urls: set[bytes] = set()
         self.not_kept = 0
 
-    def read(self, source: str, pause: Pause = time.sleep) -> tuple[bytes, bool]:
+    def read(
+        self, source: str, pause: Pause = time.sleep, usage: Usage | None = None
+    ) -> tuple[Encoded, bool]:
         """The file's bytes, and whether they came from the cache."""
         name = sources.absolute(source)
         key = hashlib.sha256(name.encode(errors="surrogateescape")).digest()
@@ -64,10 +68,13 @@ class DiskCache:
         if entry is not None and key in self._checked_urls:
             return entry[0], True
         if entry is not None and entry[1] and entry[1] == sources.read_stamp(source, pause):
-            data, is_hit = entry[0], True
+            data: Encoded = entry[0]
+            is_hit = True
         else:
-            (data, stamp), is_hit = sources.read_stamped(source, pause), False
-            if not self._save(key, stamp, data):
+            (data, stamp), is_hit = read_or_open(source, pause, usage, True), False
+            if not is_worth_copying(data, min(self._too_large, self._budget or 1 << 63), usage):
+                return data, False
+            if not self._save(key, stamp, bytes(data)):
                 self.not_kept += 1
                 return data, False
         # A round trip for each file in each epoch would undo most of the gain.

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-import zlib
 from collections.abc import Hashable
 
 import numpy as np
 import torch
 
-from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
+from gpuaug.codecs.raster import is_within_limits
+from gpuaug.codecs.types import Encoded, Header, Opened, Patch, Reading, Source, Window
 from gpuaug.storage.cache.settings import Cache, bytes_in, is_on
 from gpuaug.storage.cache.tiers import DEVICE_DTYPES, HOST, Account, Tier
 from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.ranged import fingerprint
 
 Key = tuple[Source, Reading]
 
@@ -135,7 +136,7 @@ class PixelCache:
 class Candidate(EncodedImage):
     """A file on its first way through a cache. Its pixels are the same, admitted or not."""
 
-    def __init__(self, cache: PixelCache, key: Key, name: str, data: bytes) -> None:
+    def __init__(self, cache: PixelCache, key: Key, name: str, data: Encoded) -> None:
         super().__init__(name, data, key[1])
         self.encoded = None  # A backend that decoded it by itself would pass the cache by.
         self._cache, self._key, self._bytes = cache, key, data
@@ -150,7 +151,9 @@ class Candidate(EncodedImage):
         # Labels show their type only once decoded, and nearly always fit a byte.
         dtype = np.dtype(np.uint8) if is_labels else self.dtype
         has_room = cache.has_room(size[0] * size[1] * self.channels * dtype.itemsize, dtype)
-        identity = (key, size, len(self._bytes), zlib.crc32(self._bytes))
+        has_room = has_room and is_within_limits(self.header)
+        needed = size[0] * size[1] * self.channels * self.dtype.itemsize
+        identity = key, size, fingerprint(self._bytes, needed * has_room)
         whole = cache.borrow(key, identity, dtype)
         if whole is None:
             if not has_room and size == (self.header.height, self.header.width):
