@@ -56,12 +56,10 @@ def fingerprint(data: Encoded, decoded_bytes: int) -> Hashable:
     return object()
 
 
-def is_worth_copying(data: Encoded, room: int, usage: Usage | None) -> bool:
+def is_worth_copying(data: Encoded, usage: Usage) -> bool:
     """A disk cache reads its copy whole each time, which would dwarf a crop of a huge file."""
-    if isinstance(data, bytes):
-        return True
-    is_cheap = len(data) <= _MOST_BYTES_UNASKED or (usage is not None and usage.share > 0.5)
-    return is_cheap and len(data) < min(room, limits.max_file_bytes)
+    is_cheap = len(data) <= _MOST_BYTES_UNASKED or usage.share > 0.5
+    return is_cheap and len(data) <= limits.max_file_bytes
 
 
 def read_or_open(

@@ -310,6 +310,7 @@ def test_a_cut_file_can_be_loaded_leniently(tmp_path, scene, monkeypatch):
 
 @pytest.mark.parametrize("cache", [None, "ram"])
 @pytest.mark.parametrize("name", ["max_pixels", "max_decoded_bytes"])
+@pytest.mark.filterwarnings("ignore:The dataset does not fit")
 def test_limits_judge_the_window(name, cache, large, scene, monkeypatch):
     monkeypatch.setattr(limits, name, 100_000)
     monkeypatch.setattr(limits, "max_file_bytes", 100_000)
