@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuaug import codecs
 from gpuaug.codecs.limits import limits
-from gpuaug.codecs.types import Header, Patch, Reading, Window
+from gpuaug.codecs.types import Encoded, Header, Patch, Reading, Window
 from gpuaug.storage.cache.shrinking import decode_at, stored_size
 from gpuaug.storage.opened import EncodedImage
 
@@ -125,7 +125,7 @@ def compact_header(image: EncodedImage, reading: Reading, max_side: int | None) 
 
 
 def compress(
-    image: EncodedImage, file: bytes, reading: Reading, quality: int, max_side: int | None
+    image: EncodedImage, file: Encoded, reading: Reading, quality: int, max_side: int | None
 ) -> CompactImage:
     """The entry for `image`, which was opened from `file`."""
     import imagecodecs
@@ -142,7 +142,7 @@ def compress(
         ends = tuple(itertools.accumulate(map(len, strips)))
         data, layout = b"".join(strips), layout._replace(strip_rows=rows, ends=ends)
     if image.header.plain_jpeg and layout.steps == (1, 1) and len(file) <= len(data):
-        data, layout = file, as_jpeg  # Coding it again would lose detail and save nothing.
+        data, layout = bytes(file), as_jpeg  # Coding it again would lose detail and save nothing.
     return CompactImage(image.name, compact_header(image, reading, max_side), reading, layout, data)
 
 

@@ -24,8 +24,10 @@ from typing import IO
 
 from gpuaug._errors import BadSample, warn_once
 from gpuaug._machine import home
+from gpuaug.codecs.types import Encoded
 from gpuaug.storage.cache.settings import format_size
 from gpuaug.storage.failures import Pause
+from gpuaug.storage.ranged import Usage, is_worth_copying, read_or_open
 from gpuaug.storage.sources import local
 from gpuaug.storage.sources import reading as sources
 
@@ -68,12 +70,22 @@ class DiskCache:
         self.not_kept = 0
         self.is_full = False
 
-    def read(self, source: str, pause: Pause = time.sleep) -> tuple[bytes, bool]:
-        """The file's bytes, and whether they came from the cache."""
+    def read(
+        self, source: str, pause: Pause = time.sleep, usage: Usage | None = None
+    ) -> tuple[Encoded, bool]:
+        """The file's bytes, and whether they came from the cache.
+
+        With a loader's `usage`, a large file may be left where it is, to be read by windows.
+        """
         if (entry := self.find(source, pause)) is not None:
             return entry[0], True
-        data, stamp = sources.read_stamped(source, pause)
-        self.keep(source, stamp, data)
+        data, stamp = read_or_open(source, pause, usage, is_stamped=True)
+        if not isinstance(data, bytes) and usage is not None:
+            fits = len(data) < min(self._too_large, self._budget or 1 << 63)
+            self.is_full |= not fits
+            if not (fits and is_worth_copying(data, usage)):
+                return data, False
+        self.keep(source, stamp, bytes(data))
         return data, False
 
     def find(self, source: str, pause: Pause, variant: str = "") -> tuple[bytes, str] | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,13 +11,15 @@ import numpy as np
 import torch
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
+from gpuaug.codecs.raster import is_within_limits
+from gpuaug.codecs.types import Encoded, Header, Opened, Patch, Reading, Source, Window
 from gpuaug.storage.cache.compact import CompactImage
 from gpuaug.storage.cache.demand import Demand
 from gpuaug.storage.cache.settings import Cache, bytes_in, is_on, uses_disk
 from gpuaug.storage.cache.shrinking import decode_at, stored_size
 from gpuaug.storage.cache.tiers import DEVICE_DTYPES, HOST, Account, Tier
 from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.ranged import fingerprint
 
 Key = tuple[Source, Reading]
 
@@ -172,7 +173,7 @@ class PixelCache:
 class Candidate(EncodedImage):
     """A file on its first way through a cache. Its pixels are the same, admitted or not."""
 
-    def __init__(self, cache: PixelCache, key: Key, name: str, data: bytes) -> None:
+    def __init__(self, cache: PixelCache, key: Key, name: str, data: Encoded) -> None:
         super().__init__(name, data, key[1])
         self.encoded = None  # A backend that decoded it by itself would pass the cache by.
         self._cache, self._key, self._bytes = cache, key, data
@@ -184,8 +185,8 @@ class Candidate(EncodedImage):
         cache, key = self._cache, self._key
         size, dtype = stored_size(self.header, cache.max_side), _likely_dtype(self, key[1])
         needed = _decoded_bytes(self, dtype, cache.max_side)
-        has_room = cache.has_room(needed, dtype)
-        identity = (key, size, len(self._bytes), zlib.crc32(self._bytes))
+        has_room = cache.has_room(needed, dtype) and is_within_limits(self.header)
+        identity = key, size, fingerprint(self._bytes, needed * has_room)
         whole = cache.borrow(key, identity, dtype)
         if whole is None:
             if not has_room and size == (self.header.height, self.header.width):
