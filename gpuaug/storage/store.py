@@ -247,7 +247,7 @@ class Store:
         if count is None:
             taken = f"each sample takes about {format_size(size)}"
         else:
-            taken = f"its {count:,} samples take about {format_size(size * count)}"
+            taken = f"its {count:,} sample(s) take about {format_size(size * count)}"
         warnings.warn(
             f"The dataset does not fit {where}. {form}, {taken}, so the rest is read again in "
             f"every pass. {remedy}. Or raise the budget.",

@@ -150,7 +150,10 @@ def test_every_installed_path_passes_the_self_check(monkeypatch, tmp_path, capsy
 def test_the_self_check_sees_dalis_output_go_wrong(monkeypatch, mistake):
     dali = pytest.importorskip("gpuaug.backends.dali")
     if mistake == "whole column":
-        monkeypatch.setattr(dali, "paint", lambda batch, *_, **__: batch.zero_())
+        copy = dali.PipelinePool.copy
+        monkeypatch.setattr(
+            dali.PipelinePool, "copy", lambda *a: a[2].zero_() if a[2].ndim == 4 else copy(*a)
+        )
     else:
         monkeypatch.setattr(
             dali, "replace", lambda job, sources: replace(job, sources=[x.flip(1) for x in sources])

@@ -41,7 +41,8 @@ def free_the_upload(run_rounds, job, use_triton):
     job.sources[:] = map(Address, job.sources)
     fused = launch.Round(job, 0, job.sources)
     fused.add_passes(job.rows)
-    fused.launch()
+    with contextlib.suppress(launch.LaunchFailed):
+        fused.launch()
     raise RuntimeError("nothing else can work on an address")
 
 

@@ -32,6 +32,7 @@ def without_dali(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_dali")
+@pytest.mark.filterwarnings("ignore:No batch has arrived")  # Triton's interpreter is that slow.
 def test_the_readmes_example_gives_the_right_batch_through_the_kernel(
     shared_data, tmp_path, monkeypatch, card
 ):

@@ -37,7 +37,7 @@ def said_in_each_pass(dataset, cache, **options):
 @pytest.mark.parametrize("budget", [0, 5 * SAMPLE, 20 * SAMPLE - 1])
 def test_it_comes_once_in_the_first_pass_with_the_size_and_the_remedy(dataset, budget):
     (message,), later = said_in_each_pass(dataset, Cache(ram=budget))
-    assert f"20 samples take about {20 * SAMPLE / 1000:.1f} kB" in message
+    assert f"20 sample(s) take about {20 * SAMPLE / 1000:.1f} kB" in message
     assert ("Cache(quality=95)" in message, later) == (True, [])
 
 

@@ -121,6 +121,7 @@ def _jobs(files: list[tuple[str, Size, bytes, bytes]]) -> list[Job]:
         trial.job_of(list(zip(names, data, strict=True)), ops, results, column + kind, bool(kind))
         for column, ops in _plans(np.array(sizes)).items()
         for kind, data in (("", pictures), (" mask", masks))
+        if not (kind and column in ("recoloured", "retouched"))
     ]
 
 
