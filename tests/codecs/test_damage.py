@@ -19,7 +19,9 @@ from PIL import Image, WebPImagePlugin
 
 import gpuaug
 from gpuaug._errors import BadSample, GpuaugWarning, Misuse
-from gpuaug.codecs import from_pil, libjpeg, read_header, unfilter
+from gpuaug.codecs import from_pil, read_header
+from gpuaug.codecs.jpeg import libjpeg
+from gpuaug.codecs.png import unfilter
 from gpuaug.codecs.raster import explained
 from gpuaug.codecs.types import Reading
 from tests.codecs.files import by_pillow, noise, patch, read, saved, written

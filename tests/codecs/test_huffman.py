@@ -10,7 +10,8 @@ import pytest
 from PIL import Image, features
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import huffman_hook, jpeg, libjpeg, read_header
+from gpuaug.codecs import jpeg, read_header
+from gpuaug.codecs.jpeg import huffman_hook, libjpeg
 from tests.codecs.files import by_pillow, noise, random_window, read, saved
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="libjpeg may be hidden here")

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from gpuaug._errors import BadSample
-from gpuaug.codecs import jpeg, libjpeg, read_header
+from gpuaug.codecs import jpeg, read_header
+from gpuaug.codecs.jpeg import libjpeg
 from tests.codecs.files import (
     assert_window_matches,
     by_pillow,

@@ -213,7 +213,7 @@ def _whole_bytes(bits: int) -> int:
 
 @cache
 def _kernels() -> ModuleType:
-    from gpuaug.codecs import unfilter
+    from gpuaug.codecs.png import unfilter
 
     return unfilter
 

@@ -15,7 +15,8 @@ from numba.core import cgutils
 from numpy import ndarray
 
 from gpuaug._jit import address_for_c, helper, kernel
-from gpuaug.codecs import huffman_hook, native
+from gpuaug.codecs import native
+from gpuaug.codecs.jpeg import huffman_hook
 from gpuaug.codecs.native import LOW_32_BITS, address_of, call, load32, load64, store32, store64
 from gpuaug.codecs.raster import UINT8, Raster, damaged, explained
 from gpuaug.codecs.types import Header, Window

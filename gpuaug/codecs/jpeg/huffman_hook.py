@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from gpuaug._jit import address_for_c, helper, inlined
-from gpuaug.codecs import huffman, native
+from gpuaug.codecs import native
+from gpuaug.codecs.jpeg import huffman
 from gpuaug.codecs.native import I8, I32, call, copy, load8, load32, load64, store16, store64
 
 _MOST_BLOCKS = 10

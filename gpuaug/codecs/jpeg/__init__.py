@@ -153,7 +153,7 @@ def _decode_with_pillow(data: bytes, header: Header, window: Window, step: int) 
 @cache
 def _decoder() -> Decoder:
     """libjpeg-turbo itself where it can be reached and agrees with Pillow, else Pillow."""
-    from gpuaug.codecs import libjpeg
+    from gpuaug.codecs.jpeg import libjpeg
 
     for api in libjpeg.candidate_apis():
         plain = partial(libjpeg.decode, api)
