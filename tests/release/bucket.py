@@ -37,8 +37,11 @@ def fill_bucket(indices, etag="first"):
     fsspec.register_implementation("bucket", Bucket, clobber=True)
 
 
-def load_through_cache(sources, folder):
+def load_through_cache(sources, folder, **options):
     """The HWC pixels of each source."""
-    images, cache = [gpuaug.Image(source) for source in sources], gpuaug.Cache(dir=folder)
+    images, cache = (
+        [gpuaug.Image(source) for source in sources],
+        gpuaug.Cache(dir=folder, **options),
+    )
     with loader_of(images, cache=cache, dtype=torch.uint8) as loader:
         return [image.permute(1, 2, 0).numpy() for batch in loader for image in batch]

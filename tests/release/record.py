@@ -36,10 +36,14 @@ def record(folder):
     earlier = recorded_draws()
     draws = {name: as_table(one.run()) for name, one in PROGRAMS.items() if name not in earlier}
     saved = {name: states.interrupt(run) for name, run in states.RUNS.items()}
-    for part, content in {"surface": names, "draws": draws, "states": saved}.items():
+    states.pack_shards(folder / "shards")
+    shards = states.interrupt(states.over_shards(folder / "shards"))
+    parts = {"surface": names, "draws": draws, "states": saved, "shards": shards}
+    for part, content in parts.items():
         (folder / f"{part}.json").write_text(_as_lines(content) + "\n")
     bucket.fill_bucket([0, 1])
     bucket.load_through_cache(bucket.URLS, folder / "cache")
+    bucket.load_through_cache(bucket.URLS, folder / "compact", quality=100)
 
 
 def _as_lines(value):

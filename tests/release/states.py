@@ -1,15 +1,20 @@
 """Loaders whose saved states are recorded. Add loaders, and change none that has a record."""
 
 import random
+import tempfile
 from collections.abc import Callable
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import PIL.Image
 import torch
 
+import gpuaug
+from gpuaug.cli import main
 from tests.release.programs import CROP, as_second_rank, loader_of, numbered
-from tests.release.samples import Samples, Stream
+from tests.release.samples import Samples, Stream, pixels
 from tests.release.summaries import as_table, rows_of
 
 SAMPLES = Samples(numbered, 10)
@@ -65,6 +70,20 @@ RUNS = {
     "as the second rank": Run(lambda seed: {"sampler": as_second_rank(), "seed": seed}, 1, 1),
     "of a stream": Run(lambda seed: {"dataset": Stream(SAMPLES), "seed": seed}),
 }
+
+
+def over_shards(folder):
+    """A shuffled pass, whose order is that of the blocks."""
+    shards = gpuaug.datasets.Shards(folder, transform=lambda sample: (sample["png"], sample["cls"]))
+    return Run(lambda seed: _shuffled(seed) | {"dataset": shards})
+
+
+def pack_shards(folder):
+    with tempfile.TemporaryDirectory() as source:
+        for index in range(10):
+            (path := Path(source, "abc"[index % 3], f"{index}.png")).parent.mkdir(exist_ok=True)
+            PIL.Image.fromarray(pixels(index, (24, 24))).save(path)
+        assert not main(["pack", source, str(folder)])
 
 
 def interrupt(run):

@@ -11,13 +11,14 @@ from email.utils import formatdate
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.release.bucket import SIZE, URLS, bitmap, fill_bucket, load_through_cache
 from tests.release.record import RECORDS, RELEASES, read
 from tests.release.samples import pixels
-from tests.release.states import RUNS, resume
+from tests.release.states import RUNS, over_shards, resume
 from tests.release.summaries import differences
 
 
@@ -37,6 +38,26 @@ def test_a_recorded_cache_is_used_until_its_sources_change(release, etag, shown,
     fill_bucket([2, 3], etag)
     cache = shutil.copytree(RECORDS / release / "cache", tmp_path / "cache")
     assert_array_equal(load_through_cache(URLS, cache), [pixels(index, SIZE) for index in shown])
+
+
+LATER_RELEASES = [release for release in RELEASES if release != "0.1.0"]
+
+
+@pytest.mark.parametrize("release", LATER_RELEASES)
+def test_a_recorded_compact_cache_is_used(release, tmp_path):
+    fill_bucket([0, 1])
+    expected = load_through_cache(URLS, tmp_path / "new", quality=100)
+    fill_bucket([2, 3])
+    cache = shutil.copytree(RECORDS / release / "compact", tmp_path / "cache")
+    # Another release of libjpeg may round a level otherwise.
+    assert_allclose(np.int16(load_through_cache(URLS, cache, quality=100)), expected, atol=1)
+
+
+@pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
+@pytest.mark.parametrize("release", LATER_RELEASES)
+def test_recorded_shards_open_and_resume(release):
+    saved, run = read(release, "shards"), over_shards(RECORDS / release / "shards")
+    assert differences(resume(run, saved["state"]), saved["rest"]) == []
 
 
 def write_entry(folder, source, stamp, data):
