@@ -7,6 +7,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
+import tifffile
 import torch
 import webdataset
 from pycocotools import mask as coco_mask
@@ -122,6 +123,14 @@ def test_inks_are_not_taken_for_alpha(tmp_path, out, pack, mode, ending):
     (leaf,) = Shards(out, mode="unchanged")[0].values()
     expected = image.convert(mode.replace("CMYK", "RGB")).resize((8, 8))
     np.testing.assert_allclose(np.int64(leaf), expected, atol=2)  # JPEG's rounding, twice.
+
+
+def test_four_bands_with_a_hole_are_not_taken_for_inks(tmp_path, out, pack):
+    bands = noise(0, (9, 8, 4)).astype(np.float32)
+    bands[0, 0] = np.nan
+    tifffile.imwrite(write(tmp_path / "in/a.tif"), bands, photometric="rgb")
+    pack(tmp_path / "in")
+    np.testing.assert_array_equal(Shards(out, mode="unchanged")[0]["png"], bands)
 
 
 def test_the_channel_axis_reaches_datasets_verify_and_pack(tmp_path, out, pack):

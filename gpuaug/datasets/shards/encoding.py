@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import imagecodecs
@@ -14,20 +16,19 @@ from gpuaug import codecs
 from gpuaug._errors import BadSample
 from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.base import FileDataset
-from gpuaug.datasets.findings import naming
 from gpuaug.datasets.layouts import PlainImages
 from gpuaug.datasets.shards import targets
 from gpuaug.plan.geometry import Size
-from gpuaug.samples.leaves import Image, Mask, PixelLeaf
-from gpuaug.storage import read_bytes
-from gpuaug.storage.sources import Folder, Located, Status
+from gpuaug.samples.leaves import Image, Mask
+from gpuaug.storage import name_of, read_bytes
+from gpuaug.storage.cache.compact import LONGEST_JPEG_SIDE
+from gpuaug.storage.cache.shrinking import stored_size
 from gpuaug.transforms import InterpolationMode, Resize
 
 Files = dict[str, bytes]
 """By what follows the dot in their names."""
 
 _USUAL_QUALITY = 95
-_LONGEST_JPEG_SIDE = 65_500
 _COPIED = {"JPEG": "jpg", "PNG": "png"}
 
 
@@ -37,12 +38,11 @@ class Settings(NamedTuple):
 
 
 def encode(dataset: FileDataset, index: int, settings: Settings) -> Files:
-    path = dataset.images[index]
     target = None if isinstance(dataset, PlainImages) else dataset._sample(index)[1]
-    with naming(path):
+    with _read_once(dataset.images[index]) as data:
         # Other readers ignore EXIF, and would find the masks and boxes of a turned image astray.
         may_turn = dataset._orient and not isinstance(target, Mask | dict)
-        files, old, new = _image(path, dataset, may_turn, settings)
+        files, old, new = _image(data, dataset, may_turn, settings)
         if isinstance(target, dict):
             return files | {"json": json.dumps(targets.of_objects(target, old, new)).encode()}
     if isinstance(target, Mask):
@@ -57,27 +57,23 @@ def encode(dataset: FileDataset, index: int, settings: Settings) -> Files:
 
 
 def _image(
-    path: str, dataset: FileDataset, may_turn: bool, settings: Settings
+    data: bytes, dataset: FileDataset, may_turn: bool, settings: Settings
 ) -> tuple[Files, Size, Size]:
     """The image's file, and its size before and after."""
-    data, orient, axis = read_bytes(path), dataset._orient, dataset._channel_axis
+    orient, axis = dataset._orient, dataset._channel_axis
     header = codecs.read_header(data, axis)
-    old = new = header.height, header.width
+    old, new = (header.height, header.width), stored_size(header, settings.max_side)
     if orient and header.orientation >= 5:
-        old = new = header.width, header.height
-    if settings.max_side is not None and (scale := settings.max_side / max(old)) < 1:
-        new = max(1, round(old[0] * scale)), max(1, round(old[1] * scale))
+        old, new = old[::-1], new[::-1]
     may_stay = header.format in _COPIED and old == new and (may_turn or header.orientation == 1)
     is_cmyk = _is_cmyk(data, header)
     fits_jpeg = header.dtype == np.uint8 and (header.channels in (1, 3) or is_cmyk)
     is_jpeg = header.format == "JPEG"
-    as_jpeg = (is_jpeg or settings.quality) and fits_jpeg and max(new) <= _LONGEST_JPEG_SIDE
+    as_jpeg = (is_jpeg or settings.quality) and fits_jpeg and max(new) <= LONGEST_JPEG_SIDE
     # A JPEG that was cut short shows it only when it is decoded.
     if may_stay and not (settings.quality and as_jpeg) and not header.is_cut:
         return {_COPIED[header.format]: data}, old, new
-    image = _holding(
-        Image("", mode="RGB" if is_cmyk else "unchanged", channel_axis=axis), path, data, orient
-    )
+    image = Image(data, mode="RGB" if is_cmyk else "unchanged", orient=orient, channel_axis=axis)
     pixels = np.asarray(image if old == new else Resize(new)(image))
     if not as_jpeg:
         return _lossless(pixels), old, new
@@ -93,31 +89,17 @@ def _is_cmyk(data: bytes, header: Header) -> bool:
         return header.channels == 4 and header.format == "JPEG"
     shown = codecs.decode(data, header, Reading("RGB")).pixels
     stored = codecs.decode(data, header, Reading("unchanged")).pixels
-    return not np.array_equal(shown, stored[..., :3])
+    return not np.array_equal(shown, stored[..., :3], equal_nan=True)
 
 
-class _AlreadyRead(NamedTuple):
-    """A `Volume` for one file, so that a leaf has its name and does not read it again."""
-
-    data: bytes
-
-    def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
-        return self.data, ""
-
-    def read_range(self, name: str, start: int, count: int) -> bytes:
-        return self.data[start : start + count]
-
-    def status(self, name: str) -> Status:
-        return Status(len(self.data), "")
-
-    def folder(self, name: str) -> Folder:
-        raise NotADirectoryError
-
-
-def _holding(like: PixelLeaf, path: str, data: bytes, orient: bool) -> Any:
-    leaf, source = like._copy(), Located(path)
-    source.place, leaf._source, leaf._orient = _AlreadyRead(data), source, orient
-    return leaf
+@contextmanager
+def _read_once(path: str) -> Iterator[bytes]:
+    """A file's bytes. Leaves made of them do not know its name, so errors are given it here."""
+    try:
+        yield read_bytes(path)
+    except BadSample as error:
+        error.source = name_of(path)
+        raise
 
 
 def _lossless(pixels: np.ndarray) -> Files:
@@ -129,14 +111,14 @@ def _lossless(pixels: np.ndarray) -> Files:
 
 def _mask(mask: Mask, orient: bool, old: Size, new: Size) -> Files:
     """Its ids, after any remap or threshold. Colours that nothing maps to ids stay colours."""
-    with naming(path := str(mask._source)):
-        data = read_bytes(path)
+    with _read_once(str(mask._source)) as data:
+        mask._source, mask._orient = data, orient
         try:
-            values = _resized(_holding(mask, path, data, orient), old, new)
+            values = _resized(mask, old, new)
         except BadSample as error:
             if "holds colours" not in error.problem:
                 raise
-            values = _resized(_holding(Image(""), path, data, orient), old, new)
+            values = _resized(Image(data, orient=orient), old, new)
     if values.min() >= 0 and values.max() < 2**16:
         values = values.astype(np.min_scalar_type(values.max()), order="C")
     return {f"mask.{ending}": data for ending, data in _lossless(values).items()}

@@ -159,7 +159,8 @@ def _shards(samples: Iterable[_Sample], notes: Any) -> Iterator[list[bytes]]:
     for name, members in samples:
         if index.length >= SHARD_BYTES:
             yield _finished(index, parts)
-            index, parts = Index(notes=notes), []
+            index = Index(notes=notes)
+            parts.clear()  # The caller still holds this list.
         for ending, data in members.items():
             parts += _member(member := f"{name}.{ending}", data)
             index.add(member, index.length + tarfile.BLOCKSIZE, len(data), io.BytesIO(data))

@@ -19,7 +19,7 @@ from gpuaug.codecs.types import Encoded, Header, Patch, Reading, Window
 from gpuaug.storage.cache.shrinking import decode_at, stored_size
 from gpuaug.storage.opened import EncodedImage
 
-_LONGEST_JPEG_SIDE = 65_500
+LONGEST_JPEG_SIDE = 65_500
 # Small enough that a crop decodes little else, and large enough to compress well.
 _STRIP_BYTES = 1 << 18
 _LENGTH = struct.Struct("<I")
@@ -113,7 +113,7 @@ def variant(reading: Reading, quality: int, max_side: int | None) -> str:
 def _is_photograph(image: EncodedImage, reading: Reading, max_side: int | None) -> bool:
     # One channel read "unchanged" is how label maps are often loaded.
     is_picture = reading.mode in ("RGB", "L") or (reading.mode, image.channels) == ("unchanged", 3)
-    is_small = max(stored_size(image.header, max_side)) <= _LONGEST_JPEG_SIDE
+    is_small = max(stored_size(image.header, max_side)) <= LONGEST_JPEG_SIDE
     return is_picture and is_small and image.dtype == np.uint8 and not image.header.one_bit
 
 
