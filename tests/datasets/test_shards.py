@@ -118,6 +118,29 @@ def test_folders_wildcards_and_lists(folder, shards, tmp_path):
         assert list(Shards(tmp_path)) == [{"cls": 1}] * 2
 
 
+def test_a_url_is_a_folder_by_its_slash_and_a_shard_by_its_query(tmp_path):
+    (tmp_path / "v1.0").mkdir()
+    tar(tmp_path / "v1.0/0.tar", ("a.cls", b"1"))
+    with serving(tmp_path) as server:
+        for pattern in ("v1.0/", "v1.0/0.tar?signature=a/b"):
+            assert list(Shards(f"{server.url}/{pattern}")) == [{"cls": 1}]
+
+
+def test_samples_that_share_a_name_do_not_share_a_cache_entry(tmp_path):
+    members = []
+    for label, name in enumerate("aba"):
+        members += (f"{name}.png", encode(noise(label, SHAPE))), (f"{name}.cls", b"%d" % label)
+    dataset = Shards(tar(tmp_path / "0.tar", *members))
+    with gpuaug.DataLoader(dataset, 1, cache="ram", **CPU) as loader:
+        assert labels_of(loader) == labels_of(loader) == [0, 1, 2]
+
+
+def test_an_empty_image_is_a_bad_sample(tmp_path):
+    dataset = Shards(tar(tmp_path / "0.tar", ("a.png", b""), ("a.cls", b"1")))
+    with pytest.raises(gpuaug.SampleError, match=r"0\.tar/a\.png.*empty"):
+        one_pass(dataset)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shuffled_pass_makes_a_few_large_requests(folder, workers):
     with serving(folder) as server:

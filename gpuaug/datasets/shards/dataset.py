@@ -62,7 +62,7 @@ class Shards(Dataset[dict[str, Any]]):
         self._image = Image("", mode=mode, orient=orient)
         self._array = Image("", mode=mode, channel_axis=-1)
         patterns = [pattern] if isinstance(pattern, str | os.PathLike) else list(pattern)
-        self.shards = [name for each in patterns for name in _shards(files.as_name(each))]
+        self.shards = [name for each in patterns for name in _shards(each)]
         if not self.shards:
             raise ValueError("Shards takes a pattern, or a list of one or more.")
         self.names, self._labels = Texts(), Blobs()
@@ -190,7 +190,7 @@ def _value(extension: str, data: bytes, source: str) -> Any:
 
 def _samples(index: Index) -> Iterator[tuple[str, list[tuple[str, int]]]]:
     """Each run of files that share a name, with their endings and their places in `index`."""
-    name, members = "", list[tuple[str, int]]()
+    name, unique, members = "", "", list[tuple[str, int]]()
     seen: dict[str, set[str]] = {}
     for at, member in enumerate(index.names):
         parts = _MEMBER.fullmatch(member)
@@ -198,7 +198,7 @@ def _samples(index: Index) -> Iterator[tuple[str, list[tuple[str, int]]]]:
             continue
         if parts[1] != name:
             if members:
-                yield name, members
+                yield unique, members
             name, members = parts[1], []
             # Some writers do repeat a name, but then for the same kinds of file.
             if name in seen and parts[2].lower() not in seen[name]:
@@ -206,6 +206,7 @@ def _samples(index: Index) -> Iterator[tuple[str, list[tuple[str, int]]]]:
                     f"its member {shown(member)} lies apart from the other files of that name. "
                     "Make the shard again, with `tar --sort=name`."
                 )
+            unique = f"{name}@{at}" if name in seen else name  # Caches go by the name.
             seen[name] = set()
         if parts[2].lower() in seen[name]:
             raise BadSample(
@@ -215,18 +216,21 @@ def _samples(index: Index) -> Iterator[tuple[str, list[tuple[str, int]]]]:
         seen[name].add(parts[2].lower())
         members.append((parts[2], at))
     if members:
-        yield name, members
+        yield unique, members
 
 
-def _shards(pattern: str) -> Iterator[str]:
+def _shards(given: files.PathLike) -> Iterator[str]:
+    pattern, is_folder = files.as_name(given), os.fsdecode(given).endswith("/")
     if pattern.startswith("pipe:"):
         raise fault("Shards runs no commands. Give the URL itself, such as s3://...", pattern)
     for name in dict.fromkeys(_expanded(pattern)):
         folder, _, last = name.rpartition("/")
-        is_signed = "://" in name and "?" in name
-        if "*" in last and not is_signed:
+        is_bare_url = "://" in name and "." not in last
+        if "://" in name and "?" in name:  # A query may hold slashes and stars.
+            yield name
+        elif "*" in last:
             yield from _matching(folder or ("/" if name[0] == "/" else "."), last)
-        elif os.path.isdir(os.path.expanduser(name)) or ("://" in name and "." not in last):
+        elif is_folder or is_bare_url or os.path.isdir(os.path.expanduser(name)):
             yield from _all_in(name)
         else:
             yield name

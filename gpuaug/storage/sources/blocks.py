@@ -75,7 +75,7 @@ class BlockMember(NamedTuple):
 
     def read(self, name: str, is_stamped: bool = False) -> tuple[bytes, str]:
         check_size(self.size)
-        return _cache.read(self), self.block.shard.version.stamp
+        return _cache.read(self) if self.size else b"", self.block.shard.version.stamp
 
     def read_range(self, name: str, start: int, count: int) -> bytes:
         if self.block.shard.is_whole:
