@@ -78,6 +78,9 @@ def _end_of(stream: torch.cuda.Stream) -> torch.cuda.Event:
     return event
 
 
+MOST_GRID_ROWS = 65535
+"""CUDA's limit on a grid's second axis."""
+
 launching = threading.Lock()
 """Neither Triton's compiler nor its interpreter is meant for several threads."""
 

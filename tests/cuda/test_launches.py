@@ -101,3 +101,12 @@ def test_a_mixer_is_one_kernel_for_each_tensor(mixer, dtype, layout, card):
     )
     assert_close(found | {"image": None}, expected | {"image": None}, atol=1e-6, rtol=0)
     assert card is None or card.count("triton mix") == len(found) - 1
+
+
+def test_torch_mixes_where_the_kernel_cannot_launch(monkeypatch):
+    monkeypatch.setattr("gpuaug.transforms.mixing.kernel.mix", None)
+    monkeypatch.setattr("gpuaug.transforms.mixing.mixers._kernel_failures", [])
+    samples, mixer = samples_for("crop", 3)[1:], T.CutMix(labels_getter=None)
+    with pytest.warns(gpuaug.GpuaugWarning, match="mixers' Triton kernel"):
+        found = load(samples, None, ON_CARD, batch_transform=mixer)
+    assert_close(found, load(samples, batch_transform=mixer))

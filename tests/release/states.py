@@ -74,7 +74,9 @@ RUNS = {
 
 def over_shards(folder):
     """A shuffled pass, whose order is that of the blocks."""
-    shards = gpuaug.datasets.Shards(folder, transform=lambda sample: (sample["png"], sample["cls"]))
+    shards = gpuaug.datasets.Shards(
+        folder, transform=lambda sample: {"image": sample["png"], "index": sample["cls"]}
+    )
     return Run(lambda seed: _shuffled(seed) | {"dataset": shards})
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpuaug.backends.base import aim, holders_of
 from gpuaug.backends.triton import records
-from gpuaug.device import launching, upload_all
+from gpuaug.device import MOST_GRID_ROWS, launching, upload_all
 from gpuaug.plan.geometry import fixed
 from gpuaug.plan.passes import (
     BICUBIC,
@@ -41,8 +41,6 @@ TILE, TILE_WIDTH, BLOCK = 256, 32, 1024
 
 # One thread reads a pixel's whole footprint, so a huge shrink is better done in two passes.
 _LARGEST_SHRINK = 32
-# CUDA's limit on a grid's second axis.
-_MOST_PICTURES = 65535
 _TABLE_TYPES = np.dtype(np.int64), np.dtype(np.float32)
 
 
@@ -53,7 +51,7 @@ class LaunchFailed(RuntimeError):
 def takes_passes(job: Job, passes: Passes, stored: Sequence[Any]) -> ndarray:
     """Which of a job's passes a kernel can run, on pictures of the types `stored`."""
     types = (*STORED_TYPES, torch.int64) if job.programs.labels else STORED_TYPES
-    fits = np.array([dtype in types for dtype in stored]) & (len(job) <= _MOST_PICTURES)
+    fits = np.array([dtype in types for dtype in stored]) & (len(job) <= MOST_GRID_ROWS)
     fits &= (passes.edge != WRAP) & (passes.sampling != BICUBIC) & (passes.filter != GAUSSIAN)
     # A bicubic middle is clamped, which cannot happen between two filters joined into one.
     fits &= (passes.filter != CUBIC) | (passes.sampling != BILINEAR)
@@ -68,7 +66,7 @@ def step_records(job: Job, passes: Passes) -> tuple[ndarray, ndarray]:
     table, fits = np.zeros((len(passes), records.LENGTH)), np.zeros(len(passes), bool)
     kinds = zip(passes.then.astype(int).tolist(), passes.outputs.astype(int).tolist(), strict=True)
     for (then, inputs), at in groups(kinds).items():
-        if then >= 0 and inputs in (1, 3) and len(job) <= _MOST_PICTURES:
+        if then >= 0 and inputs in (1, 3) and len(job) <= MOST_GRID_ROWS:
             step = take(job.programs.steps[then], passes.then_row[at].astype(int))
             if (record := records.record_of(step, len(at), inputs)) is not None:
                 table[at, records.CODE :], fits[at] = record, True

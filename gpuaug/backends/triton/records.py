@@ -50,7 +50,7 @@ def _fields(step: PixelOp, inputs: int) -> tuple[Any, ...] | None:
             # The radius down, which `first_halves` swaps for the one across.
             reach = np.floor(_BLUR_REACH * step.sigmas)
             down, across = (np.minimum(side // 2, reach) for side in (step.height, step.width))
-            return BLUR, down, 1, -0.5 / step.sigmas**2, across
+            return BLUR, down, 1, -0.5 / np.maximum(step.sigmas, 0.01) ** 2, across
         case channels.Jitter():
             spare = (0, 0), (0, 4 - step.kinds.shape[1])
             kinds = np.pad(step.kinds, spare, constant_values=channels.IDLE)

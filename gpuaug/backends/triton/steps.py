@@ -233,14 +233,15 @@ def _find_range(
     record: tl.tensor, found: tl.tensor, c: tl.tensor, pixels: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     least, start = tl.full([BLOCK], float("inf"), tl.float32), 0
-    most = -least
+    most, holes = -least, tl.zeros([BLOCK], tl.float32)
     while start < pixels:
         x, y, exists = _block(record, start, BLOCK)
         value = tl.load(_plane(record + SOURCE, c, x, y), exists, other=0.0)
         least = tl.where(exists, tl.minimum(least, value), least)
         most = tl.where(exists, tl.maximum(most, value), most)
+        holes += tl.where(value != value, value, 0.0)  # A NaN spreads, as it does in torch.
         start += BLOCK
-    black = tl.min(least)
+    black = tl.min(least) + tl.sum(holes)
     spread = tl.max(most) - black
     tl.store(found, tl.where(spread <= FLAT, 0.0, black))
     tl.store(found + 1, tl.where(spread <= FLAT, 1.0, spread))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaug.device import upload
+from gpuaug._errors import warn_once
+from gpuaug.device import MOST_GRID_ROWS, upload
 from gpuaug.plan.draws import rng
 from gpuaug.samples.nest import Path
 from gpuaug.samples.tags import FUSED, ROLE, inherit
@@ -17,6 +18,8 @@ from gpuaug.transforms.base import Transform
 from gpuaug.transforms.containers import BatchPlan
 from gpuaug.transforms.mixing import batches
 from gpuaug.transforms.mixing.batches import LabelsGetter, Parts, Tile
+
+_kernel_failures: list[str] = []
 
 
 class _Mixer(Transform):
@@ -113,11 +116,19 @@ def _in_triton(parts: Parts, windows: np.ndarray, shares: np.ndarray) -> dict[Pa
         each.is_cuda and not each.requires_grad and list(each.shape[-2:]) == parts.size
         for each in dense.values()
     )
-    if not (fits and all(hasattr(images, FUSED) for images in parts.images.values())):
+    is_fused = all(hasattr(images, FUSED) for images in parts.images.values())
+    if not (fits and is_fused and parts.count <= MOST_GRID_ROWS) or _kernel_failures:
         return {}
     from gpuaug.transforms.mixing.kernel import with_previous
 
-    return {path: with_previous(planes, windows, shares) for path, planes in dense.items()}
+    try:
+        return {path: with_previous(planes, windows, shares) for path, planes in dense.items()}
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # It is compiled at its first use, by tools that may fail.
+        _kernel_failures.append(repr(error))
+        warn_once(f"The mixers' Triton kernel failed, so torch does its work: {error!r}")
+        return {}
 
 
 def _pairs(own_shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,9 +11,10 @@ from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.plan.ops import Colour, Fill
 from gpuaug.plan.rows import take
 from gpuaug.plan.steps.channels import Jitter
+from gpuaug.plan.steps.filters import Blur
 from gpuaug.plan.steps.function import Call
 from gpuaug.plan.steps.jpeg import Jpeg
-from gpuaug.plan.steps.tones import Quantize
+from gpuaug.plan.steps.tones import Autocontrast, Quantize
 from tests.backends import programs
 from tests.backends.pixels.examples import GROUPS
 from tests.backends.programs import (
@@ -103,6 +104,17 @@ def test_a_hole_in_a_depth_map_spreads_no_further_than_on_the_cpu():
         rendered(with_triton(), jobs()), programs.reference(jobs()), strict=True
     ):
         assert_close(ours, theirs, atol=0.01, rtol=0, equal_nan=True)
+
+
+def test_a_nan_and_a_vanishing_blur_give_the_cpus_result():
+    pixels = PIXELS[:9, :9] / np.float32(255)
+    holed = np.where(pixels == pixels[4, 4, 0], np.float32("nan"), pixels)
+
+    def jobs():
+        blur = Blur(3, 3, np.array([1e-30]))
+        return [image_job(holed, [Autocontrast()]), image_job(pixels, [blur])]
+
+    assert_close(rendered(with_triton(), jobs()), programs.reference(jobs()), equal_nan=True)
 
 
 def test_perspective_and_mirrored_edges():
