@@ -203,7 +203,9 @@ class Pipeline:
             backend, self._store, transform, loader.dtype, collates_to, self._after
         )
         self._renderers.start_threads(self._session.recorder.threads)
-        self._deadline += perf_counter() - began  # Loading a backend is no stall.
+        self._deadline += (loading := perf_counter() - began)  # Loading a backend is no stall.
+        if self._watchdog.waiting_since is not None:
+            self._watchdog.waiting_since += loading
         return self._renderers
 
     def take(self) -> Batch | None:

@@ -17,6 +17,8 @@ from gpuaug.backends.selfcheck.verdicts import absence
 from tests.loading import blocks, waves
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")]
+# Triton's interpreter may be that slow.
+pytestmark.append(pytest.mark.filterwarnings("ignore:No batch has arrived"))
 pytest.importorskip("triton", minversion="3.6")
 
 README = Path(__file__).parents[2] / "README.md"
@@ -32,7 +34,6 @@ def without_dali(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_dali")
-@pytest.mark.filterwarnings("ignore:No batch has arrived")  # Triton's interpreter is that slow.
 def test_the_readmes_example_gives_the_right_batch_through_the_kernel(
     shared_data, tmp_path, monkeypatch, card
 ):

@@ -64,7 +64,7 @@ def test_a_subset_and_a_stream_are_sized_as_far_as_is_known(dataset):
             return map(dataset.__getitem__, range(20))
 
     subset = data.SubsetRandomSampler(range(10))
-    assert "its 10 samples" in said_in_each_pass(dataset, Cache(ram=0), sampler=subset)[0][0]
+    assert "its 10 sample(s)" in said_in_each_pass(dataset, Cache(ram=0), sampler=subset)[0][0]
     assert "each sample takes about 22.0 kB" in said_in_each_pass(Stream(), Cache(ram=0))[0][0]
 
 
