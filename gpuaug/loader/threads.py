@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import _thread
-import contextlib
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from functools import partial
 from typing import Any
+
+from gpuaug._threads import start_thread
 
 PATIENCE_SECONDS = 2.0
 """How long closing waits for threads and workers to finish what they hold."""
@@ -25,27 +25,7 @@ class Threads(list[threading.Thread]):
     """The threads that one object has started, and must tell to stop before it joins them."""
 
     def start(self, name: str, target: Callable[..., object], *arguments: Any) -> None:
-        # A daemon, so that code which never returns cannot keep the interpreter from exiting.
-        thread = threading.Thread(target=target, args=arguments, name=f"gpuaug-{name}", daemon=True)
-        outcome: SimpleQueue[Exception | None] = SimpleQueue()
-
-        def start() -> None:
-            try:
-                thread.start()
-                self.append(thread)
-                outcome.put(None)
-            except Exception as error:
-                outcome.put(error)
-
-        # Ctrl-C inside Thread.start can leave it stuck for good, but reaches only the main thread.
-        try:
-            _thread.start_new_thread(start, ())
-            if error := outcome.get():
-                raise error
-        except KeyboardInterrupt:
-            with contextlib.suppress(Empty):  # So that `join` finds the thread.
-                outcome.get(timeout=BRIEF_SECONDS)
-            raise
+        start_thread(name, partial(target, *arguments), self.append)
 
     def join(self, seconds: float = PATIENCE_SECONDS) -> None:
         deadline = time.monotonic() + seconds

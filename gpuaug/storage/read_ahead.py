@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from gpuaug._errors import StorageFailure
 from gpuaug._redaction import name_of
+from gpuaug._threads import start_thread
 from gpuaug.storage.sources.reading import close_idle_connections
 
 MOST_BYTES_AHEAD = 256 << 20
@@ -176,9 +177,10 @@ class ReadAhead:
                 self._queued.popleft()
             elif self._has_room() and self._has_thread() and self._queued:
                 ticket = self._queued.popleft()
+                # First, or Ctrl-C could leave a read in flight that no thread ever finishes.
+                self._inbox.put(ticket)
                 ticket.is_begun = True
                 self._in_flight.add(ticket)
-                self._inbox.put(ticket)
             else:
                 return
 
@@ -190,13 +192,10 @@ class ReadAhead:
 
     def _has_thread(self) -> bool:
         if len(self._threads) <= len(self._in_flight):
-            # A daemon, so that a read that never returns cannot keep the interpreter from exiting.
-            thread = threading.Thread(target=self._work, name="gpuaug-read", daemon=True)
             try:
-                thread.start()
+                start_thread("read", self._work, self._threads.add)
             except RuntimeError:  # No more may start. Those who take the reads will do them.
                 return False
-            self._threads.add(thread)
         return True
 
     def _work(self) -> None:

@@ -227,7 +227,9 @@ def test_ctrl_c_at_any_call_leaves_no_thread_after_close(leftovers, feed):
 
         def interrupt(frame, event, argument):
             name = frame.f_globals.get("__name__", "")
-            is_watched = name == "threading" or name.startswith(STARTS_AND_ENDS_THREADS)
+            is_watched = name in ("threading", "gpuaug._threads") or name.startswith(
+                STARTS_AND_ENDS_THREADS
+            )
             if is_watched and event in ("call", "c_return") and next(calls) == place:
                 raise KeyboardInterrupt
 

@@ -1,5 +1,8 @@
+import contextlib
 import gc
+import itertools
 import math
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -152,6 +155,32 @@ def test_no_thread_outlives_its_use(paths, ending):
     for thread in read_threads() - before:
         thread.join(2)
     assert not read_threads() - before
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_call_leaves_no_thread_after_close(paths):
+    before = read_threads()
+
+    def is_interrupted(place):
+        calls, store = itertools.count(), Store()
+
+        def interrupt(frame, event, argument):
+            is_watched = frame.f_globals.get("__name__", "").endswith(("threading", "read_ahead"))
+            if is_watched and event in ("call", "c_return") and next(calls) == place:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            one_pass(store, paths[:2])
+            store.rest()
+        sys.setprofile(None)
+        store.close()
+        for thread in read_threads() - before:
+            thread.join(2)
+        assert not read_threads() - before, place
+        return next(calls) > place
+
+    assert sum(1 for _ in itertools.takewhile(is_interrupted, itertools.count())) > 40
 
 
 def test_requests_outlive_a_rest(store, paths):
