@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import re
 import traceback
+from types import FrameType
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, Misuse, SampleError, StorageFailure
@@ -33,6 +34,9 @@ _OTHER_KINDS = ConnectionError, TimeoutError, ImportError, StopIteration, Misuse
 _NAMES_A_LEAF = re.compile(
     r"<class 'gpuaug\.|(got |dtype of |')(Image|Masks?|Depth|Boxes|Keypoints)($|[')])"
 )
+_AN_INT = re.compile(r"'int' object is not|non-iterable int|must be an iterable, not int")
+_WANTS_PIXELS = re.compile(r"(?i)\b(tensor|ndarray|numpy|PIL)\b")
+_WRONG_CALL = re.compile(r"(Image|Masks?|Depth|Boxes|Keypoints)\.__init__\(\)")
 _LEAF_REMEDY = (
     "A leaf such as gpuaug.Image holds no pixels yet. Move that step to the loader's transform=, "
     "take it from gpuaug.transforms, or compute the pixels first with numpy.asarray(leaf)."
@@ -86,6 +90,7 @@ def shortage_remedy(error: BaseException) -> str | None:
 def _spares_the_sample(error: BaseException) -> bool:
     # NameError alone, since a failed read often leaves a variable unbound.
     is_of_the_kind = isinstance(error, _OTHER_KINDS) or type(error) is NameError
+    is_of_the_kind |= isinstance(error, TypeError) and bool(_WRONG_CALL.match(str(error)))
     return is_of_the_kind or (isinstance(error, OSError) and error.errno in _OTHER_ERRNOS)
 
 
@@ -94,9 +99,22 @@ def _is_about_a_leaf(error: BaseException) -> bool:
     text = str(error)
     if isinstance(error, TypeError | AttributeError | RuntimeError) and _NAMES_A_LEAF.search(text):
         return True
+    # The text is asked first, since a look at a frame's locals keeps them alive.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # OpenCV and Albumentations do not say what they were given.
-    frames = traceback.walk_tb(error.__traceback__)
-    return "is not a numpy array" in text or (
-        "must be numpy array" in text
-        and any(isinstance(value, Leaf) for frame, _ in frames for value in frame.f_locals.values())
-    )
+    if "is not a numpy array" in text or "must be numpy array" in text:
+        return "is not" in text or any(map(_leaves_in, frames))
+    if not frames or str(frames[-1].f_globals.get("__name__")).startswith("gpuaug."):
+        return False
+    code = frames[-1].f_code
+    # A leaf's size is NumPy's count of values, where PIL's is a pair and torch's a method.
+    if _AN_INT.search(text):
+        return "size" in code.co_names and bool(_leaves_in(frames[-1]))
+    # A step that was given the leaf has checked its type, and says what it wants.
+    if _WANTS_PIXELS.search(text) and {"isinstance", "is_tensor"} & set(code.co_names):
+        return not _leaves_in(frames[-1]).isdisjoint(code.co_varnames[: code.co_argcount])
+    return False
+
+
+def _leaves_in(frame: FrameType) -> set[str]:
+    return {name for name, value in frame.f_locals.items() if isinstance(value, Leaf)}

@@ -205,7 +205,7 @@ class Image(ArrayLike, PixelLeaf):
         channel_axis: int | None = None,
     ) -> None:
         if mode is not None and mode not in _IMAGE_READINGS:
-            raise ValueError(f"mode must be 'RGB', 'L' or 'unchanged', not {mode!r}.")
+            raise Misuse(f"mode must be 'RGB', 'L' or 'unchanged', not {mode!r}.")
         if channel_axis is not None:
             self._read_along(source, mode, channel_axis)
         elif not isinstance(source, PixelLeaf):
@@ -223,7 +223,7 @@ class Image(ArrayLike, PixelLeaf):
 
     def _read_along(self, source: Any, mode: str | None, axis: int) -> None:
         if axis not in (0, 2, -1):
-            raise ValueError(f"channel_axis must be 0 or -1, not {axis!r}.")
+            raise Misuse(f"channel_axis must be 0 or -1, not {axis!r}.")
         if isinstance(source, Image) and source._history is None and as_file(source._source):
             self._orient, mode = source._orient, mode or source._reading.mode
             source = source._source
@@ -321,7 +321,7 @@ class Mask(PixelLeaf):
             fill, channel_dim = fill or source._fill, channel_dim or source._channel_dim
             dtype = source._dtype if dtype is torch.int64 else dtype
         if dtype not in _MASK_DTYPES:
-            raise ValueError(f"A mask's dtype must be one of {_MASK_DTYPES}, not {dtype!r}.")
+            raise Misuse(f"A mask's dtype must be one of {_MASK_DTYPES}, not {dtype!r}.")
         check_label_fits(fill, dtype, "fill")
         self._fill, self._dtype, self._channel_dim = fill, dtype, channel_dim
         if remap is not None or threshold is not None:
@@ -415,9 +415,7 @@ class Depth(PixelLeaf):
         if isinstance(source, Depth):
             fill, interpolation = fill or source._fill, interpolation or source._interpolation
         if interpolation not in _DEPTH_READINGS:
-            raise ValueError(
-                f"interpolation must be 'nearest' or 'bilinear', not {interpolation!r}."
-            )
+            raise Misuse(f"interpolation must be 'nearest' or 'bilinear', not {interpolation!r}.")
         self._fill, self._interpolation = float(fill), interpolation
         source = source._as_map(labels=False) if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):

@@ -203,6 +203,16 @@ def never_skipped(dataset, said, **options):
         assert not loader.skipped
 
 
+def wants_a_tensor(image):
+    if not isinstance(image, torch.Tensor):
+        raise ValueError("give this step a tensor")
+
+
+@pytest.mark.parametrize("option", [{"mode": "rgb"}, {"mod": "L"}, {"channel_axis": 1}])
+def test_a_wrong_option_of_a_leaf_is_never_skipped(option):
+    never_skipped(on_odd_samples(lambda _: gpuaug.Image(NOISE, **option)), next(iter(option)))
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -214,6 +224,10 @@ def never_skipped(dataset, said, **options):
         lambda leaf: torch.stack([leaf]),
         lambda leaf: torch.tensor(gpuaug.Mask(NOISE[..., 0])),
         lambda leaf: leaf.convert("RGB"),
+        lambda leaf: leaf.size[0],
+        lambda leaf: leaf.size(1),
+        lambda leaf: [*leaf.size],
+        wants_a_tensor,
         lambda leaf: pytest.importorskip("cv2").resize(leaf, (4, 4)),
         lambda leaf: pytest.importorskip("albumentations").Compose([])(image=leaf),
     ],
@@ -223,7 +237,15 @@ def test_a_leaf_given_to_code_that_wants_pixels_is_never_skipped(step):
 
 
 @pytest.mark.parametrize(
-    "step", [lambda _: v1.functional.to_tensor(None), lambda _: None.shape, lambda _: {}["Mask"]]
+    "step",
+    [
+        lambda _: v1.functional.to_tensor(None),
+        lambda _: None.shape,
+        lambda _: {}["Mask"],
+        lambda leaf: list(len(leaf)),
+        lambda leaf: wants_a_tensor(None),
+        lambda leaf: gpuaug.Image(None),
+    ],
 )
 def test_bad_data_that_raises_the_same_types_is_still_skipped(step):
     assert len(next(iter(make(on_odd_samples(step), 6, on_error="skip")))) == 3
