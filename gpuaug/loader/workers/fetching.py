@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -12,13 +13,14 @@ import torch
 from torch.utils import data
 from torch.utils.data import graph_settings
 
-from gpuaug._errors import BadSample, Misuse
+from gpuaug._errors import BadSample, Misuse, warn_once
 from gpuaug._redaction import safe_cause
 from gpuaug.loader.failures import Failure, failure_of
 from gpuaug.plan.draws import enter_scope, nested_scope
 from gpuaug.plan.rows import in_tables, picked
 from gpuaug.samples import nest
 from gpuaug.samples.columns import Column, Marks, Table, marked
+from gpuaug.samples.sources import InMemory
 
 NO_ROW = -1
 _IMMUTABLE = nest.SCALARS | set(np.sctypeDict.values())
@@ -92,6 +94,7 @@ class Fetcher:
         self._is_iterable = isinstance(options.dataset, data.IterableDataset)
         self._stream: Iterator[Any] | None = None
         self._streamed = 0
+        self._watched: list[tuple[weakref.ref[np.ndarray], bytes]] = []
         self._getitems = _batch_getter(options.dataset) if options.is_batched else None
 
     def open(self) -> None:
@@ -114,11 +117,25 @@ class Fetcher:
                     self._collate_unless_rendered(request, fetched, values)
                     for table in fetched.tables if self._worker is None else ():
                         _copy_plain_entries(table.nest)
+                    if self._worker is None:
+                        self._mind_reused_pixels(fetched.tables)
         except Exception as error:
             fetched = Fetched(error=error)
         self._at[0] = NO_ROW
         fetched.seconds = perf_counter() - began
         return fetched
+
+    def _mind_reused_pixels(self, tables: Sequence[Table]) -> None:
+        """Copying pixels is too costly, so one array of each column is watched for a batch."""
+        if any((now := held()) is not None and _glimpse(now) != was for held, was in self._watched):
+            warn_once(
+                "The dataset wrote to an array that an earlier sample's leaf still needs, so "
+                "samples get each other's pixels. Give the leaf a copy, as in "
+                "gpuaug.Image(array.copy())."
+            )
+        sources = (getattr(c.leaf, "_source", None) for table in tables for c in table.leaves)
+        arrays = (s.pixels for s in sources if type(s) is InMemory and s.pixels.flags.writeable)
+        self._watched = [(weakref.ref(array), _glimpse(array)) for array in arrays]
 
     def _look_up(self, request: FetchRequest, fetched: Fetched) -> Any:
         fetched.indices = request.indices
@@ -229,6 +246,10 @@ def _copy_plain_entries(column: Column) -> None:
             _copy_plain_entries(child)
     elif column.leaf is None and not set(map(type, column.values)) <= _IMMUTABLE:
         column.values = list(map(_copied, column.values))
+
+
+def _glimpse(pixels: np.ndarray) -> bytes:
+    return pixels[:: len(pixels) // 8 + 1, :: pixels.shape[1] // 8 + 1].tobytes()
 
 
 def _copied(value: Any) -> Any:
