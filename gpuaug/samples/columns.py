@@ -176,7 +176,8 @@ class Table:
         kinds, first = set(map(type, values)), values[0]
         if kinds <= SCALARS:
             return Column(path, values)
-        if len(kinds) > 1:
+        # PIL has a class for each file format.
+        if len(kinds) > 1 and not (self._implicit and all(map(is_pil_image, values))):
             return self._plain(values, path, list(map(type, values)))
         if isinstance(first, Leaf):
             return self._leaves(values, path, group)

@@ -215,3 +215,11 @@ def test_a_column_of_pil_images_in_several_modes_becomes_rgb(mode, steps, wrap):
 
 def test_a_grey_column_stays_grey():
     assert load([PIL.Image.new("L", (6, 4))] * 2, T.Normalize([0.5], [0.5])).shape == (2, 1, 4, 6)
+
+
+def test_grey_and_colour_pil_images_of_different_formats_share_a_batch(tmp_path):
+    PIL.Image.new("L", (4, 4), 128).save(tmp_path / "a.jpg")
+    PIL.Image.new("RGB", (4, 4), (10, 20, 30)).save(tmp_path / "b.png")
+    with PIL.Image.open(tmp_path / "a.jpg") as grey, PIL.Image.open(tmp_path / "b.png") as colour:
+        (batch,) = gpuaug.DataLoader([grey, colour], 2, dtype=torch.uint8)
+    assert batch[:, :, 0, 0].tolist() == [[128] * 3, [10, 20, 30]]
