@@ -178,6 +178,12 @@ def test_an_archive_whose_head_states_no_length(server, tmp_path, head):
     assert list(map(read_bytes, ImageFolder(f"{server.url}/d.zip").images)) == contents
 
 
+def test_an_archive_on_a_server_that_refuses_what_it_does_not_have(server, tmp_path):
+    contents = zipped_classes(tmp_path)
+    server.rule = lambda _, target: None if target == "/d.zip" else 403
+    assert list(map(read_bytes, ImageFolder(f"{server.url}/d.zip").images)) == contents
+
+
 def test_a_server_with_neither_lengths_nor_ranges_is_told_from_damage(server):
     server.rule = lambda method, _: OK + b"\r\n" + b"PK" * (method == "GET")
     with pytest.raises(BadSample, match="cannot send a part"):

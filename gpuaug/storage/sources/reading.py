@@ -145,7 +145,7 @@ def _at(action: Callable[[Place, str], T], source: str) -> T:
         try:
             return action(volume, name)
         except PermissionError:  # Object stores refuse what they do not have.
-            if not (split and split[1]):
+            if not split:
                 raise
         except _ABSENT:
             split = split or _split_at_archive(volume, name)
