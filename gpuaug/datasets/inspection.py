@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuaug._errors import BadSample, _already_said
+from gpuaug._errors import BadSample
+from gpuaug.codecs.formats import doubt
 from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.detection import DetectionDataset
@@ -23,7 +23,6 @@ _SLACK = 1.0
 """Pixels by which a box may overhang, since tools round differently."""
 _OUTLIER_GAP = 32
 _MOST_IDS = 4096
-_OPENING = threading.Lock()
 
 
 class Inspected(NamedTuple):
@@ -51,10 +50,11 @@ def inspect(dataset: FileDataset, index: int) -> Inspected:
 def _decoded(path: str, reading: Reading, findings: list[Finding]) -> tuple[Header, np.ndarray]:
     """A file's header and pixels. What it warns of is added to `findings`."""
     data = read_bytes(path)
+    with collecting():  # Opening warns of the first doubtful file only.
+        opened = EncodedImage(name_of(path), data, reading)
+    if said := doubt(opened.header, reading):
+        findings.append(Finding("warning", name_of(path), said))
     with collecting(path) as warned:
-        with _OPENING:
-            _already_said.clear()  # What a loader says once is said here of every file.
-            opened = EncodedImage(name_of(path), data, reading)
         pixels = np.asarray(opened.patch().pixels)
     findings += warned
     return opened.header, pixels

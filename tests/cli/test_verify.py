@@ -1,11 +1,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from gpuaug._errors import warn_once
 from gpuaug.cli import main
-from gpuaug.datasets import inspection
 from gpuaug.datasets.reading import files
 from tests.datasets import helpers
 from tests.datasets.helpers import coco_document, picture, voc_xml, write
@@ -119,19 +119,19 @@ def test_doubts_about_annotations(tmp_path, verify):
         assert verify(write(tmp_path / "l.csv", content))[2] == {("annotation", "l.csv")}
 
 
-@pytest.mark.parametrize("step", ["dataset_root", "EncodedImage"])
-def test_warnings_from_other_layers_are_problems(tmp_path, verify, monkeypatch, step):
-    module = files if step == "dataset_root" else inspection
-    real = getattr(module, step)
+def test_warnings_from_other_layers_are_problems(tmp_path, verify, monkeypatch):
+    def warning(path, real=files.dataset_root):
+        warn_once("some pixels are lost")
+        return real(path)
 
-    def warning(path, *more):
-        if not str(path).endswith(("b.jpg", "b.png")):
-            warn_once("some pixels are lost")
-        return real(path, *more)
+    monkeypatch.setattr(files, "dataset_root", warning)
+    assert verify(helpers.streets(tmp_path / "set"))[2] == {("warning", "set")}
 
-    monkeypatch.setattr(module, step, warning)
-    names = ["set"] if module is files else ["a.jpg", "a.png", "c.jpg", "c.png"]
-    assert verify(helpers.streets(tmp_path / "set"))[2] == {("warning", name) for name in names}
+
+def test_what_a_loader_says_once_is_said_of_every_file(tmp_path, verify):
+    for name, shape in {"a": (13, 64, 64), "b": (64, 64, 13), "c": (3, 40, 40)}.items():
+        np.save(tmp_path / name, np.zeros(shape, np.uint8))
+    assert verify(tmp_path)[2] == {("warning", "a.npy"), ("warning", "c.npy")}
 
 
 def test_a_tar_that_is_cut_between_members_fails(tmp_path, capsys):
