@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
@@ -15,10 +16,13 @@ from gpuaug.datasets.findings import collecting, report, shown
 from gpuaug.datasets.packed import position_in
 from gpuaug.datasets.reading import files
 from gpuaug.samples.leaves import Image, Leaf
-from gpuaug.storage import name_of
+from gpuaug.storage import exists, name_of
 from gpuaug.transforms.containers import as_transform
 
 Transform = Callable[..., Any]
+
+# As val, val2019 and seg_test are. The splits of one dataset share what surrounds the word.
+_SPLIT = re.compile(rf"(?i)(.*[_ -])?(?:{'|'.join(files.SPLITS)}|dev|eval)([_ \d-].*)?")
 
 
 class Options(TypedDict, total=False):
@@ -120,13 +124,17 @@ def class_numbers(
 
 def check_numbering(root: str, own: list[str], names_in: Callable[[str], Iterable[str]]) -> None:
     """Report a split whose sorted classes get other numbers than in the splits beside it."""
-    above, names = files.parent(root), set(own)
-    if posixpath.basename(root).lower() not in files.SPLITS:
+    # The split's folder may wrap the root, as in val/data.
+    inner = "" if _SPLIT.fullmatch(posixpath.basename(root)) else f"/{posixpath.basename(root)}"
+    top = files.parent(root) if inner else root
+    if not (split := _SPLIT.fullmatch(posixpath.basename(top))):
         return
+    above, names = files.parent(top), set(own)
     with contextlib.suppress(BadSample), collecting():  # Their faults are not this split's.
         for folder in files.visible_folders(above):
-            if folder.lower() in files.SPLITS and folder != posixpath.basename(root):
-                names.update(names_in(f"{above}/{folder}"))
+            other, place = _SPLIT.fullmatch(folder), f"{above}/{folder}{inner}"
+            if other and folder != split[0] and other.groups() == split.groups() and exists(place):
+                names.update(names_in(place))
     if sorted(names)[: len(own)] != own:
         problem = (
             f"this split lacks {shown(sorted(names.difference(own)))}, so it numbers its classes "

@@ -28,6 +28,7 @@ _FOR_POSES = "For poses, put kpt_shape, such as [17, 3], in the dataset's YAML f
 CONFIG_ENDINGS = (".yaml", ".yml", ".data")
 _USUAL_CONFIGS = ("data.yaml", "dataset.yaml", "config.yaml", "data.yml", "dataset.yml")
 _NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names", "classes.names")
+_IMAGES = ("images", "Images", "IMAGES")
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _PART = re.compile(rf"images|(?:obj_)?(?:{'|'.join(files.SPLITS)})(?:\d*|_data)", re.IGNORECASE)
 
@@ -90,7 +91,7 @@ def _places(config: Config, split: str | None) -> tuple[str, list[str]]:
     if places := _of_split(config.splits, split or "train"):
         return split or "train", places
     if split is None and len(config.splits) <= 1:
-        whole = files.first_existing(config.root, ["images"]) or config.root
+        whole = files.first_existing(config.root, _IMAGES) or config.root
         name = posixpath.basename(config.root.removesuffix("/images"))
         return next(iter(config.splits.items()), (name, [whole]))
     forms = [f"images/{split}", f"{split}/images", f"{split}", f"{split}.txt"]
@@ -129,7 +130,7 @@ def _paired(place: str, root: str) -> Iterator[tuple[str, str]]:
 
 
 def _found(place: str) -> dict[str, list[str]]:
-    folder = files.first_existing(place, ["images"]) or place
+    folder = files.first_existing(place, _IMAGES) or place
     return {folder: list(files.image_files(folder))}
 
 
@@ -149,9 +150,10 @@ def _listed(source: str, root: str) -> dict[str, list[str]]:
 def _label_folder(images: str) -> str:
     # A relative path may start inside images/.
     for path in (images, os.path.abspath(images)) if os.path.isdir(images) else (images,):
-        before, found, after = f"/{path}/".rpartition("/images/")
-        if found and exists(folder := f"{before}/labels/{after}"[1:-1]):
-            return folder
+        parts = re.fullmatch("(?is)(.*)/images/(.*)", f"/{path}/")
+        for name in ("labels", "Labels", "LABELS"):
+            if parts and exists(folder := f"{parts[1]}/{name}/{parts[2]}"[1:-1]):
+                return folder
     return files.first_existing(images, ["labels"]) or images
 
 
@@ -244,7 +246,7 @@ def find_config(path: str) -> Config:
     sources = [usual] if (usual := files.first_existing(path, _USUAL_CONFIGS)) else _yamls(path)
     if len(sources) > 1:
         raise fault(f"there are several YAML files, {shown(sources)}. Give the one to use.", path)
-    if source := sources[0] if sources else files.first_existing(path, ["obj.data"]):
+    if source := sources[0] if sources else files.first_existing(path, _darknet_files(path)):
         config = _read_config(source)
         return config._replace(splits=config.splits or _split_folders(path))
     above = _config_above(path)
@@ -254,6 +256,13 @@ def find_config(path: str) -> Config:
 def _yamls(folder: str) -> list[str]:
     names = files.own_files(folder)
     return [f"{folder}/{name}" for name in names if files.has_extension(name, ".yaml", ".yml")]
+
+
+def _darknet_files(folder: str) -> list[str]:
+    """obj.data, or the one file of settings that goes by another name, beside a list of names."""
+    names = files.own_files(folder)
+    own = [name for name in names if name.endswith(".data")]
+    return own if len(own) == 1 and any(n.endswith(".names") for n in names) else ["obj.data"]
 
 
 def _config_above(path: str) -> Config | None:
@@ -282,7 +291,7 @@ def _of_split(splits: Splits, split: str) -> list[str] | None:
 
 
 def _split_folders(root: str) -> Splits:
-    forms = ["images/{}", "{}/images", "{}"]
+    forms = ["images/{}", "Images/{}", "{}/images", "{}"]
     # Beside an image of the same name, train.txt is its label file.
     if files.first_existing(root, _cased("train", "{}.txt")) and not Resolver(root).search("train"):
         forms.append("{}.txt")

@@ -300,3 +300,39 @@ def test_urls_that_meet_are_named_without_their_secrets(tmp_path):
     with pytest.raises(ValueError, match="both lead to") as caught:
         Coco(coco_file(tmp_path / "result.json", *urls))
     assert not re.search("pw123|s456", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("train2019", "val2019"), ("seg_train", "seg_test"), ("train/data", "dev/data")],
+)
+def test_splits_of_other_names_that_number_classes_apart_are_told_of(tmp_path, train, val):
+    for folder, names in ((train, ["bus", "van"]), (val, ["van"]), ("other_test", ["ant"])):
+        picture(tmp_path / folder / "1.jpg")
+        write(tmp_path / folder / "1.xml", voc_xml(*((name, BOX) for name in names)))
+    assert Voc(tmp_path / train).classes[1:] == ["bus", "van"]
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"lacks \['bus'\].*classes="):
+        Voc(tmp_path / val)
+
+
+def test_yolo_folders_may_be_capitalised(tmp_path):
+    for split in ("Train", "Val"):
+        picture(tmp_path / f"Images/{split}/1.PNG")
+        write(tmp_path / f"Labels/{split}/1.TXT", ROW)
+    assert first_batch(Yolo(tmp_path, "val"))[1]["boxes"][0].tolist() == [BOX]
+    assert len(Yolo(tmp_path)) == 1
+
+
+def test_darknets_settings_may_have_any_name(tmp_path):
+    labelled(tmp_path, "obj/1.png", "obj/2.png")
+    write(tmp_path / "pets.data", "train = data/a.txt\nvalid = data/b.txt\nnames = data/pets.names")
+    for name, text in {"pets.names": "cat", "a.txt": "obj/1.png", "b.txt": "obj/2.png"}.items():
+        write(tmp_path / name, text)
+    dataset = Yolo(tmp_path, "val")
+    assert (dataset.classes, [Path(path).name for path in dataset.images]) == (["cat"], ["2.png"])
+
+
+def test_a_subset_may_have_a_long_name(tmp_path):
+    write(tmp_path / "annotations/instances_a_b_c_d_e.json", json.dumps(coco_document()))
+    picture(tmp_path / "images/a_b_c_d_e/a.jpg")
+    assert Path(Coco(tmp_path).images[0]).parent.name == "a_b_c_d_e"

@@ -313,3 +313,12 @@ def test_ids_on_a_server_that_lists_no_folder(tmp_path):
         finally:
             server.shutdown()
     assert samples == [(f"{url}/00ab.png", 4), (f"{url}/11cd.png", 0)]
+
+
+@pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
+def test_a_quoted_comma_may_part_classes_or_decimals(tmp_path):
+    source = write(tmp_path / "list.csv", 'a.jpg,"1,4"\nb.jpg,2\n')
+    with pytest.warns(gpuaug.GpuaugWarning, match="multi-label"):
+        assert ImageList(source).targets == [1.4, 2]
+    assert ImageList(source, labels="float").targets == [1.4, 2]
+    assert ImageList(source, labels="multi").targets[0].tolist() == [0, 1, 0, 0, 1]

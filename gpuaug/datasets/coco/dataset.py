@@ -144,7 +144,7 @@ def _choose(sources: list[str], split: str | None, root: str) -> str:
 def _image_folders(root: str, source: str) -> list[str]:
     """Where the images may lie, when `root` is not their own folder."""
     words = files.without_extension(posixpath.basename(source)).split("_")
-    subsets = ["_".join(words[at:]) for at in range(len(words))][1:][-4:] or words
+    subsets = ["_".join(words[at:]) for at in range(len(words))][1:] or words
     beside = files.parent(source)
     tops = [root, files.parent(root)] if root == beside else [root]
     named = [

@@ -74,6 +74,10 @@ class ImageList(FileDataset):
         if labels == "class" and classes is None and _seem_joined(self.classes):
             problem = f"names such as {shown(max(self.classes, key=len))} are one class each."
             report("ambiguous", [source], f"{problem} {_MULTI} If not, pass classes=[...].")
+        is_float = labels is None and rows.delimiter == "," and isinstance(self.targets[0], float)
+        if is_float and (text := next((text for text in written.texts if "," in text), None)):
+            problem = f"labels such as {shown(text)} are read as decimals."
+            report("ambiguous", [source], f"{problem} {_MULTI} If not, pass labels='float'.")
         self.root = resolver.root
         self.samples = self.imgs = Pairs(self.images, self.targets)
 

@@ -24,12 +24,13 @@ PathLike = str | os.PathLike[str]
 IMAGE_EXTENSIONS = (
     "jpg", "jpeg", "jpe", "jfif", "png", "apng", "bmp", "gif", "tif", "tiff", "webp", "avif",
     "ppm", "pgm", "pbm", "pnm", "mpo", "npy", "tga", "jp2", "j2k", "j2c", "jpc", "jpf", "jpx",
-    "heic", "heif", "jxl",
+    "jif", "pjpeg", "dib", "btf", "heic", "heif", "jxl",
 )  # fmt: skip
 # These have no reader, and often lie beside the images that are meant. They are left out by name.
 _UNREAD_EXTENSIONS = (
     "dcm", "dicom", "nii", "nii.gz", "mha", "mhd", "nrrd", "svs", "ndpi", "czi", "fits", "exr",
-    "pfm", "psd", "pcx", "dds", "qoi", "dng", "cr2", "cr3", "nef", "arw",
+    "pfm", "psd", "pcx", "dds", "qoi", "dng", "cr2", "cr3", "nef", "arw", "orf", "rw2", "raf",
+    "hdr", "psb", "jxr", "pam", "sgi", "ras", "ima", "lif", "nd2",
 )  # fmt: skip
 SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
