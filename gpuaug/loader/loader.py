@@ -57,6 +57,7 @@ class DataLoader(data.DataLoader[T_co]):
     """
 
     sampler = lightning.WatchedSampler()  # type: ignore[assignment]
+    timeout = accelerate.WatchedArgument()  # type: ignore[assignment]
     _skipped_batches = 0
 
     def __init__(
@@ -127,6 +128,7 @@ class DataLoader(data.DataLoader[T_co]):
         as_cache(self.cache)
 
     def __iter__(self) -> Pass:
+        accelerate.patch(DataLoader)
         session = self._session
         for earlier in list(session.pipelines):
             if (

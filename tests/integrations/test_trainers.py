@@ -117,8 +117,16 @@ print(*accelerate.Accelerator(cpu=True).prepare(loader))
 
 
 def test_accelerate_may_be_imported_after_the_loader_is_made():
-    printed = subprocess.check_output([sys.executable, "-c", IMPORTED_LATE], text=True)
-    assert printed.split() == ["transformed"]
+    result = subprocess.run([sys.executable, "-c", IMPORTED_LATE], capture_output=True, text=True)
+    assert result.stdout.split() == ["transformed"]
+    assert "GpuaugWarning" not in result.stderr
+
+
+def test_skipping_before_any_chance_to_see_accelerate_is_told_of():
+    program = IMPORTED_LATE.replace("print(", "accelerate.skip_first_batches(loader, 1)\nprint(")
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout.split() == ["transformed"]
+    assert "Import Accelerate first" in result.stderr
 
 
 def numbers(loader):
