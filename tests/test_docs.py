@@ -1,6 +1,7 @@
 """Runs the manual's examples, and holds the manual to the public names."""
 
 import re
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 
@@ -41,7 +42,10 @@ def _scratch_folder(tmp_path, monkeypatch):
 def test_examples_run(page):
     names = {"__name__": "example"}
     for code in examples(page):
-        exec(compile(code, str(page), "exec"), names)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            exec(compile(code, str(page), "exec"), names)
+        said = [str(w.message) for w in caught if issubclass(w.category, gpuaug.GpuaugWarning)]
+        assert bool(said) == ("# Warns" in code), (said, code)
     for value in names.values():
         if isinstance(value, gpuaug.DataLoader):
             value.close()
