@@ -82,7 +82,10 @@ def test_lightning_predicts_through_a_rebuilt_loader():
 
 @pytest.fixture
 def accelerator():
-    return Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=True)
+    # Passes that earlier tests left open stay listed here, and keep a loader from being pickled.
+    accelerator.gradient_state.dataloader_references = [None]
+    return accelerator
 
 
 def test_accelerate_keeps_the_loader_and_its_state(accelerator):
