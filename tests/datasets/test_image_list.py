@@ -202,7 +202,8 @@ def test_titles_that_cannot_be_placed(tmp_path):
 
 
 def test_a_coordinate_is_no_label(tmp_path):
-    for content in ("image,x,y,species\na.jpg,12,30,owl", "image,X,Y\na.jpg,12,30"):
+    headers = "image,X,Y", "image,cx,y", "image,x_pos,y"
+    for content in ("image,x,y,species\na.jpg,12,30,owl", *(f"{h}\na.jpg,12,30" for h in headers)):
         with pytest.raises(ValueError, match="columns="):
             read(tmp_path, content)
     assert read(tmp_path, "image,x,y,label\na.jpg,12,30,4") == [("a.jpg", 4)]

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import time
 import traceback
+import zlib
 from types import SimpleNamespace
 
 import fsspec.config
@@ -106,6 +107,12 @@ def test_less_usual_answers(server, url, tmp_path, answer):
     (tmp_path / "hello").write_bytes(b"hello")
     server.script += [answer] * 2
     assert read_bytes(url) == b"hello"
+
+
+def test_a_body_in_another_compression_is_no_damaged_file(server, url):
+    server.script.append(OK + b"Content-Encoding: deflate\r\n\r\n" + zlib.compress(b"hello"))
+    with pytest.raises(StorageFailure, match="compressed as deflate"):
+        read_bytes(url)
 
 
 @pytest.mark.parametrize("sent", [0, 1, 300, -1])

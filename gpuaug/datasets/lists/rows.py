@@ -20,6 +20,8 @@ Row = tuple[int, str, str]
 _SAMPLE_LINES = 1000
 _MOST_TITLES = 8
 _PATH_TITLE = re.compile(r"(image|img|file|picture|photo)?s?(file|path|name|url|id)*s?|fname")
+# Beside such a column, y is a coordinate.
+_X_TITLE = re.compile(r"(c|pos|cent(er|re))?[ _]?x[ _]?(pos|coord|cent(er|re))?")
 _LABEL_TITLE = re.compile(
     r"(label|class|target|category|text|transcription|word|mask)(e?s|id|idx|index|name|path)?|y|gt"
 )
@@ -207,7 +209,7 @@ class RowReader:
     def _find_label(self, others: list[int], first: Line) -> list[int]:
         if self._titles:
             titled = [at for at in others if _LABEL_TITLE.fullmatch(self._title(at))]
-            has_x = any(self._title(at) == "x" for at in others)  # Then y is a coordinate.
+            has_x = any(_X_TITLE.fullmatch(self._title(at)) for at in others)
             others = (
                 [at for at in titled if not (has_x and self._title(at) == "y")]
                 or [at for at in others if self._title(at) not in _ROW_NUMBER_TITLES]

@@ -129,8 +129,12 @@ def _ask(
     if response.status >= 300 and response.status not in tolerated:
         raise _refusal(response)
     # Object stores send a file that was uploaded compressed as it is, whatever was asked for.
-    is_packed = not span and "gzip" in response.headers.get("content-encoding", "").lower()
-    if is_packed and b"\x1f\x8b".startswith(body[:2]):
+    encoding = response.headers.get("content-encoding", "").lower()
+    if body and encoding in ("deflate", "br", "zstd"):
+        raise StorageFailure(
+            f"the server sent it compressed as {encoding}, unasked. Store it plain, or as gzip."
+        )
+    if not span and "gzip" in encoding and b"\x1f\x8b".startswith(body[:2]):
         try:
             # urllib3's decoder takes a stream that is cut short for a whole one.
             body = _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(body)))
