@@ -1,12 +1,16 @@
 """The self-check on a card, its timings, and the routes that "auto" takes from them."""
 
+import ctypes
 import json
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 import gpuaug
 from gpuaug import transforms as T
@@ -209,3 +213,40 @@ def test_a_busy_card_leaves_the_timing_undecided(monkeypatch):
 
     monkeypatch.setattr(trial, "difference", exhausted)
     assert probe.timed(CARD, ["kornia"]).status == "undecided"
+
+
+@pytest.mark.gpu
+@pytest.mark.standin
+@pytest.mark.usefixtures("with_a_clock")
+def test_the_cards_share_is_the_profilers_time_on_the_card(monkeypatch):
+    """No profiler sees the stand-in, so the trace is one of the host, with every event renamed."""
+    monkeypatch.setattr(timing, "ProfilerActivity", SimpleNamespace(CUDA=ProfilerActivity.CPU))
+    monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(
+        timing._Rounds, "_run", lambda self: [(torch.ones(9).sum(), self._batch(0))[1]]
+    )
+    assert {each.card_seconds for each in timing.time_routes(CARD, ["kornia"])} == {None}
+    monkeypatch.setattr(timing, "DeviceType", SimpleNamespace(CUDA=DeviceType.CPU))
+    assert all(each.card_seconds > 0 for each in timing.time_routes(CARD, ["kornia"]))
+
+
+def test_the_driver_is_named_by_its_file_or_else_by_its_library(monkeypatch, tmp_path):
+    def tell(version):
+        ctypes.cast(version, ctypes.POINTER(ctypes.c_int))[0] = 12080
+
+    monkeypatch.setattr(verdicts, "Path", lambda _: tmp_path / "version")
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(cuDriverGetVersion=tell))
+    assert verdicts._driver() == "for CUDA 12.8"
+    (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15")
+    assert verdicts._driver() == "550.54.15"
+
+
+def test_an_old_triton_fails_its_check(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.5.1")
+    assert probe.check("triton", torch.device("cpu"))[1:3] == ("failed", "Triton 3.5.1 is too old")
+
+
+@pytest.mark.gpu
+def test_dali_passes_its_check_with_no_triton():
+    pytest.importorskip("nvidia.dali")
+    assert probe.check("dali", CARD, ["kornia"]).status == "ok"

@@ -159,3 +159,33 @@ def test_a_cached_batch_is_one_upload_and_one_kernel(photos, rows, card):
         card.launches.clear()
         list(loader)
     assert [launch.name for launch in card.launches] == ["upload", "triton images"]
+
+
+def exhausted(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("where", ["function", "pinning", "mixer"])
+def test_a_full_card_is_never_a_bad_sample(photos, where, monkeypatch):
+    options = {"transform": CROP, "backend": "kornia", "on_error": "skip"}
+    if where == "function":
+        options["transform"] = T.Compose([CROP, T.Lambda(exhausted)])
+    elif where == "pinning":
+        options["backend"] = "cpu"
+        monkeypatch.setattr("gpuaug.backends.cpu.staging", exhausted)
+    else:
+        pytest.importorskip("triton", minversion="3.6")
+        options["batch_transform"] = T.MixUp(labels_getter=None)
+        monkeypatch.setattr("gpuaug.transforms.mixing.kernel.upload", exhausted)
+    with (
+        gpuaug.DataLoader(photos[:2], 2, **options) as loader,
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        list(loader)
+
+
+def test_pinning_leaves_text_alone(photos):
+    samples = [(photo, "a name", 1) for photo in photos[:2]]
+    with gpuaug.DataLoader(samples, 2, transform=CROP, backend="cpu", pin_memory=True) as loader:
+        ((_, names, labels),) = loader
+    assert (list(names), labels.is_pinned()) == (["a name"] * 2, True)

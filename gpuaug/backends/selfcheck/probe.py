@@ -96,7 +96,7 @@ def _backend(
     # DALI hands over to whatever it would in a loader.
     use_triton = path == "triton" or (path == "dali" and "triton" in passed)
     host_decoded = KorniaBackend(device, layout, use_triton)
-    if path == "dali" and layout == torch.channels_last:
+    if path == "dali" and layout == torch.channels_last and not use_triton:
         from gpuaug.backends.dali import DaliBackend
 
         return DaliBackend(device, layout, host_decoded, takes_pixels=True)  # As when it is named.
