@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ ADJUSTMENTS = ("brightness", "contrast", "saturation", "hue")
 BRIGHTNESS, CONTRAST, SATURATION, HUE, IDLE = range(5)
 
 _RED, _GREEN, _BLUE = map(float32, LUMA)
-_LANES = 256
+_RUN = 2048
 
 
 @dataclass(frozen=True)
@@ -168,30 +169,34 @@ def _turn_in_torch(pixels: Tensor, turn: Tensor) -> Tensor:
 
 @kernel
 def _jitter(planes: ndarray, kinds: ndarray, factors: ndarray) -> None:
+    """Each run of pixels takes all that it can while it is in the nearest cache."""
+    contrast, mean = len(kinds), 0.0
     for at in range(len(kinds)):
-        if kinds[at] == HUE:
-            _turn(planes[0], planes[1], planes[2], factors[at])
-        elif kinds[at] == SATURATION:
-            _saturate(planes[0], planes[1], planes[2], factors[at])
-        elif kinds[at] != IDLE:
-            mean = 0.0
-            for channel in range(len(planes) if kinds[at] == CONTRAST else 0):
-                mean += _mean(planes[channel]) * (LUMA[channel] if len(planes) == 3 else 1.0)
-            _stretch(planes.reshape(-1), factors[at], float32(mean * (1 - factors[at])))
+        contrast = at if kinds[at] == CONTRAST else contrast
+    # Contrast needs the mean of what comes before it, and so begins a second sweep.
+    for first, last in ((0, contrast), (contrast, len(kinds))):
+        grey = float32(mean / planes.shape[1])
+        for start in range(0, planes.shape[1] if first < len(kinds) else 0, _RUN):
+            run = slice(start, start + _RUN)
+            for at in range(first, last):
+                kind, factor = kinds[at], factors[at]
+                if kind == HUE:
+                    _turn(planes[0, run], planes[1, run], planes[2, run], factor)
+                elif kind == SATURATION:
+                    _saturate(planes[0, run], planes[1, run], planes[2, run], factor)
+                offset = grey * (ONE - factor) if kind == CONTRAST else float32(0)
+                for channel in range(len(planes) if kind < SATURATION else 0):
+                    _stretch(planes[channel, run], factor, offset)
+            for channel in range(len(planes) if last < len(kinds) else 0):
+                mean += _sum(planes[channel, run]) * (LUMA[channel] if len(planes) == 3 else 1.0)
 
 
-@helper
-def _mean(values: ndarray) -> float:
-    """Summed in lanes, since the compiler may not reorder one running sum."""
-    lanes = np.zeros(_LANES, float32)
-    for start in range(0, len(values), _LANES):
-        chunk = values[start : start + _LANES]
-        for at in range(len(chunk)):
-            lanes[at] += chunk[at]
-    total = 0.0
-    for lane in lanes:
-        total += float(lane)
-    return total / len(values)
+@partial(helper, fastmath={"reassoc"})
+def _sum(values: ndarray) -> float32:
+    total = float32(0)
+    for at in range(len(values)):
+        total += values[at]
+    return total
 
 
 @helper

@@ -17,7 +17,7 @@ from gpuaug.plan.ops import Interpolation, PixelOp, Tonal
 from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped
 
-_NEGLIGIBLE_TAP = 1e-8
+_NEGLIGIBLE_TAP = 2e-7
 # Values that are summed while they stay in the nearest cache.
 _RUN = 2048
 
