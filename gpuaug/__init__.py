@@ -15,7 +15,7 @@ from gpuaug.samples.collate import pad_collate
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
 from gpuaug.storage import Cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Boxes",
