@@ -240,3 +240,24 @@ def test_a_forked_child_neither_uses_nor_deletes_inherited_pipelines():
         [sys.executable, "-c", FORKING], cwd=root, capture_output=True, text=True
     )
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.parametrize("data", [b"\xff\xd8\xff\xd9\0\0", JPEG[: JPEG.index(b"\xff\xda")]])
+def test_a_file_with_no_scan_is_left_to_the_host(data):
+    assert needs_host(data, math.prod(SIZE))
+
+
+def test_a_backend_closed_during_a_run_frees_that_pipeline(monkeypatch):
+    before, run_pipeline = set(pool._alive), Pipeline.run
+    backend = DaliBackend(torch.device("cpu"), torch.contiguous_format)
+    lent = []
+
+    def close_and_run(pipeline, *args, **inputs):
+        lent.append(pipeline)
+        backend.close()
+        return run_pipeline(pipeline, *args, **inputs)
+
+    monkeypatch.setattr(Pipeline, "run", close_and_run)
+    rendered(backend, flat_jobs([1]))
+    assert lent
+    assert pool._alive <= before
