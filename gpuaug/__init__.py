@@ -14,6 +14,7 @@ from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.collate import pad_collate
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
 from gpuaug.storage import Cache
+from gpuaug.translation.libraries import translate
 
 __version__ = "0.2.0"
 
@@ -40,4 +41,5 @@ __all__ = [
     "show",
     "skimage",
     "transforms",
+    "translate",
 ]

@@ -27,7 +27,7 @@ from gpuaug.plan.ops import (
 )
 from gpuaug.plan.passes import COPY, FILTERS, NO_FILTER, Passes, Programs, Room
 from gpuaug.plan.rows import Rows, groups, take
-from gpuaug.plan.steps.filters import Displacement
+from gpuaug.plan.steps.displacement import Displacement
 from gpuaug.plan.steps.tones import Quantize
 
 Units = Literal["unit", "uint8", "own"]

@@ -18,7 +18,8 @@ from gpuaug.plan.ops import Displace, Ops, PixelOp, Warp
 from gpuaug.plan.passes import BILINEAR, Programs
 from gpuaug.samples import sources
 from gpuaug.samples.arrays import forms
-from gpuaug.samples.arrays.arraylike import ArrayLike, say_computed
+from gpuaug.samples.arrays.arraylike import ArrayLike
+from gpuaug.samples.calls import Deferred, say_computed
 from gpuaug.samples.jobs import Job, Results, check_label_fits
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory, is_pil_image
 from gpuaug.samples.tracks import History, Recorder, Recording, Resolver, Track, rerooted
@@ -107,7 +108,7 @@ def _refuse_foreign_transform(leaf: Any, *_: Any) -> Any:
     )
 
 
-class PixelLeaf(Leaf):
+class PixelLeaf(Leaf, Deferred):
     """A leaf with a size of its own."""
 
     _source: Source | InMemory

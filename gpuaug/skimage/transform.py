@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaug._errors import Misuse
-from gpuaug.samples.arrays.arraylike import say_computed
+from gpuaug.samples.calls import say_computed
 from gpuaug.samples.leaves import Image, PixelLeaf
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Recorder

@@ -32,7 +32,7 @@ def _translated(step: Any) -> Transform:
     if isinstance(step, Transform):
         return step
     # The one call from this layer to those above it: a translation is made of transforms.
-    from gpuaug.translation.torchvision import translate
+    from gpuaug.translation.libraries import translate
 
     return translate(step)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from gpuaug._errors import BadSample, Misuse, warn_once
+from gpuaug._errors import BadSample, Misuse
 from gpuaug.plan.steps.function import Portable
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.tracks import Plan
@@ -24,7 +24,7 @@ class Foreign(Transform):
 
     _is_costly = True
 
-    def __init__(self, step: Any, why: str) -> None:
+    def __init__(self, step: Any) -> None:
         self.name, self._step = _name_of(step), Portable(step)
         v2 = sys.modules.get("torchvision.transforms.v2")
         self._is_v2 = v2 is not None and isinstance(step, v2.Transform)
@@ -32,11 +32,6 @@ class Foreign(Transform):
         self._draws_from_torch_only = is_torchvisions_own(type(step)) and not is_lambda
         # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
         self._takes_targets = self._is_v2 and not is_lambda
-        warn_once(
-            f"{self.name} {why}, so it runs as it is: on the CPU, one sample at a time, with the "
-            "steps before it. To keep the work on the device, use gpuaug.transforms.Lambda for a "
-            "function of pixels, or derive from gpuaug.transforms.Geometric."
-        )
 
     def _extend(self, plan: Plan) -> None:
         tracks = [track.take(plan.rows) for track in plan.tracks]

@@ -6,16 +6,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from gpuaug import transforms as ours
 from gpuaug._errors import warn_once
-from gpuaug.plan.ops import Cast, ClipBoxes, Op, Present
+from gpuaug.plan.ops import Cast, ClipBoxes, Present
 from gpuaug.samples.annotations import Boxes
 from gpuaug.samples.columns import CLIPPED_ANYWAY
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.base import Transform
-from gpuaug.translation.foreign import Foreign, is_torchvisions_own
+from gpuaug.translation.libraries import Fixed, Untranslatable
 
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 # Where torchvision keeps an argument under another name, or in another form.
@@ -28,44 +26,21 @@ _STORED_OTHERWISE: dict[tuple[str, str], Callable[[Any], Any]] = {
 }
 
 
-def translate(step: Any) -> Transform:
-    """The transform that does what `step` does. With no translation, `step` runs as it is."""
-    _refuse_what_cannot_run(step)
-    kind = type(step)
-    if kind is torch.nn.Sequential or kind is torch.nn.Identity:
-        return ours.Compose(step if kind is torch.nn.Sequential else ())
-    if not is_torchvisions_own(kind):
-        return Foreign(step, "has no translation")
-    name = kind.__name__
-    if name in _REWRITTEN:
-        return _REWRITTEN[name](step)
-    # torchvision's Lambda may move pixels, which gpuaug's must not.
-    if name == "Lambda" or name not in ours.__all__ or name == "Transform":
-        return Foreign(step, "has no translation")
+def _namesake(step: Any) -> Transform:
+    name = type(step).__name__
     try:
         return getattr(ours, name)(**_arguments(step))
     except (AttributeError, TypeError, ValueError) as error:
         if name in (*_CONTAINERS, "SanitizeBoundingBoxes", "CutMix", "MixUp"):
             raise
-        return Foreign(step, f"cannot be translated ({str(error).rstrip('.')})")
+        raise Untranslatable(error) from error
 
 
-def _refuse_what_cannot_run(step: Any) -> None:
-    name = type(step).__name__
-    if isinstance(step, type):
-        raise TypeError(f"{step.__name__} is a class. Make a transform of it: {step.__name__}().")
-    if not callable(step):
-        raise TypeError(f"A transform must be callable, unlike {step!r}. Put a list in Compose.")
-    if any(base.__module__.startswith("albumentations.") for base in type(step).__mro__):
-        raise TypeError(
-            f"Albumentations' {name} cannot be translated. Rewrite it with gpuaug.transforms, by "
-            "the table in docs/migrate-albumentations.md."
-        )
-    if name in ("FiveCrop", "TenCrop") and is_torchvisions_own(type(step)):
-        raise TypeError(
-            f"{name} makes several images of one. Use gpuaug.transforms.Views, with a transform "
-            "for each crop, or crop the finished batch in batch_transform=."
-        )
+def _several_crops(step: Any) -> Transform:
+    raise TypeError(
+        f"{type(step).__name__} makes several images of one. Use gpuaug.transforms.Views, with a "
+        "transform for each crop, or crop the finished batch in batch_transform=."
+    )
 
 
 def _arguments(step: Any) -> dict[str, Any]:
@@ -101,24 +76,16 @@ def _classification_preset(step: Any) -> Transform:
     return ours.Compose([resize, ours.CenterCrop(step.crop_size), ours.ToTensor(), normalize])
 
 
-class _Fixed(Transform):
-    def __init__(self, *ops: Op) -> None:
-        self.ops = ops
-
-    def _extend(self, plan: Plan) -> None:
-        plan.add(*self.ops)
-
-
 def _set_clamping_mode(step: Any) -> Transform:
     if step.clamping_mode is None:
         warn_once(CLIPPED_ANYWAY)
-    return _Fixed()
+    return Fixed()
 
 
 def _to_pil_image(step: Any) -> Transform:
     if step.mode in (None, "L", "RGB", "RGBA"):
-        return _Fixed(Cast(255, scale=True), Present("pil"))
-    return Foreign(step, f"has no translation for mode {step.mode!r}")
+        return Fixed(Cast(255, scale=True), Present("pil"))
+    raise Untranslatable(f"mode {step.mode!r}")
 
 
 class _ConvertBoxes(Transform):
@@ -132,8 +99,13 @@ class _ConvertBoxes(Transform):
                 boxes._format = self.format
 
 
-_REWRITTEN: dict[str, Callable[[Any], Transform]] = {
-    "ClampBoundingBoxes": lambda step: _Fixed(ClipBoxes()),
+STEPS: dict[str, Callable[[Any], Transform]] = {
+    # torchvision's Lambda may move pixels, which gpuaug's must not.
+    **dict.fromkeys(set(ours.__all__) - {"Lambda", "Transform"}, _namesake),
+    "FiveCrop": _several_crops,
+    "TenCrop": _several_crops,
+    "Sequential": ours.Compose,
+    "ClampBoundingBoxes": lambda step: Fixed(ClipBoxes()),
     "ConvertBoundingBoxFormat": lambda step: _ConvertBoxes(step.format),
     "Identity": lambda step: ours.Compose(()),
     "ImageClassification": _classification_preset,

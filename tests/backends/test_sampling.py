@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from gpuaug.plan import sampling
 from gpuaug.plan.rows import objects
-from gpuaug.plan.steps.filters import Displacement
+from gpuaug.plan.steps.displacement import Displacement
 
 
 @pytest.mark.parametrize("edge", ["edge", "reflect", "symmetric", "wrap"])

@@ -10,7 +10,7 @@ from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.passes import EDGES, FILTERS, SAMPLINGS, Programs
 from gpuaug.plan.rows import take
-from gpuaug.plan.steps.filters import Displacement
+from gpuaug.plan.steps.displacement import Displacement
 from gpuaug.plan.steps.tones import Invert
 from tests.backends.pixels.examples import GROUPS, REPLACED_BY_BIND
 from tests.backends.programs import followed_by, holder, image_job, random_jobs, run

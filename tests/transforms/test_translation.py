@@ -15,8 +15,8 @@ from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
+from gpuaug import translate
 from gpuaug.translation.seeding import seeded
-from gpuaug.translation.torchvision import translate
 from tests.transforms.pictures import load, picture
 
 pytestmark = [

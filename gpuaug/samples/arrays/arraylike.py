@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gpuaug._errors import Misuse, warn_once
+from gpuaug._errors import Misuse
 from gpuaug.samples import nest
 from gpuaug.samples.arrays import forms
+from gpuaug.samples.calls import AS_ARRAY, say_computed
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Recorder
 
@@ -104,14 +105,6 @@ _MOST_CONSTANTS = 16
 _ALL, _REVERSED = slice(None), slice(None, None, -1)
 
 
-def say_computed(use: str) -> None:
-    warn_once(
-        f"{use} needs pixels, so gpuaug computed an image on the CPU inside __getitem__. The "
-        "result is right but slow. Leave that step out, or move it to the loader's transform=.",
-        key=f"computed for {use}",
-    )
-
-
 class ArrayLike(NDArrayOperatorsMixin, TorchLike):
     # What is known with no file at hand, so that recording need not wait for storage.
     _floating = False
@@ -180,9 +173,7 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._from_skimage:
-            return np.array(
-                self._computed("Conversion to an array"), dtype=dtype, copy=copy or None
-            )
+            return np.array(self._computed(AS_ARRAY), dtype=dtype, copy=copy or None)
         return super().__array__(dtype)  # type: ignore[misc]
 
     @property
@@ -190,7 +181,7 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         """For `PIL.Image.fromarray`, which calls `tobytes` when it is given strides."""
         if not self._from_skimage:
             raise AttributeError("__array_interface__")
-        pixels = self._computed("Conversion to an array")
+        pixels = self._computed(AS_ARRAY)
         return {**pixels.__array_interface__, "strides": pixels.strides}
 
     @property

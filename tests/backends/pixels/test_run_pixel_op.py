@@ -6,7 +6,7 @@ from torchvision.transforms.v2 import functional as tvf
 
 from gpuaug.plan.ops import PixelOp, Tonal
 from gpuaug.plan.rows import take
-from gpuaug.plan.steps.filters import Displacement
+from gpuaug.plan.steps.displacement import Displacement
 from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.noise import Noise
 from gpuaug.plan.steps.tones import Quantize
