@@ -15,7 +15,7 @@ CODE, PARAMETERS, LENGTH = WINDOW, WINDOW + 1, WINDOW + 13
 STATISTICS = 3 * 256
 """Room for what a reduction finds of a picture: at most a table for each channel."""
 
-MIX, JITTER, STAIRCASE, SOLARIZE, STRETCH, EQUALIZE, BLUR, SHARPEN, NOISE, ERASE = range(10)
+MIX, JITTER, STAIRCASE, SOLARIZE, STRETCH, EQUALIZE, GAMMA, BLUR, SHARPEN, NOISE, ERASE = range(11)
 _EVERYWHERE = 0, 0, 2**31, 2**31
 # Beyond this many deviations, a blur's taps are too small for float32.
 _BLUR_REACH = 6.1
@@ -40,6 +40,8 @@ def _fields(step: PixelOp, inputs: int) -> tuple[Any, ...] | None:
             return STAIRCASE, *step.staircase(step.bits)
         case tones.Solarize():
             return SOLARIZE, step.thresholds
+        case tones.Gamma():
+            return GAMMA, *step.curve
         case tones.Autocontrast():
             return (STRETCH,)
         case tones.Equalize():

@@ -25,8 +25,8 @@ from gpuaug.backends.triton.kernels import (
 from gpuaug.plan.steps import channels, noise, tones
 
 CODE, PARAMETERS, STATISTICS = constants(records, "CODE PARAMETERS STATISTICS")
-MIX, JITTER, STAIRCASE, SOLARIZE, STRETCH = constants(
-    records, "MIX JITTER STAIRCASE SOLARIZE STRETCH"
+MIX, JITTER, STAIRCASE, SOLARIZE, STRETCH, GAMMA = constants(
+    records, "MIX JITTER STAIRCASE SOLARIZE STRETCH GAMMA"
 )
 EQUALIZE, BLUR, SHARPEN, NOISE, ERASE = constants(records, "EQUALIZE BLUR SHARPEN NOISE ERASE")
 CONTRAST, SATURATION, HUE, IDLE = constants(channels, "CONTRAST SATURATION HUE IDLE")
@@ -153,6 +153,10 @@ def _channel(
         value = _up_to(stair, tl.load(given + 2)) * tl.load(given + 3)
     elif code == SOLARIZE:
         value = tl.where(value >= tl.load(given), 1 - value, value)
+    elif code == GAMMA:
+        base = tl.where(value < tl.load(given + 2), tl.load(given + 2), value)
+        power = tl.exp2(tl.log2(tl.where(base == 0, 1.0, base)) * tl.load(given))
+        value = _up_to(tl.where(base == 0, 0.0, power) * tl.load(given + 1), tl.load(given + 3))
     elif code == STRETCH:
         value = _up_to((value - tl.load(found)) / tl.load(found + 1), 1.0)
     elif code == EQUALIZE:

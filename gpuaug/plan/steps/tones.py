@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from gpuaug._errors import Misuse
 from gpuaug._jit import kernel
 from gpuaug.plan.ops import Colour, PixelOp, Tonal
-from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat
+from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, runs
 
 _INVERSION = Colour((-1.0,), (1.0,))
 
@@ -121,6 +121,43 @@ def _solarize(values: ndarray, threshold: float32) -> None:
     for at in range(len(values)):
         value = values[at]
         values[at] = ONE - value if value >= threshold else value
+
+
+@dataclass(frozen=True)
+class Gamma(Tonal):
+    """`gain * x**gamma`, with black for what is below it. `clip` stops it at white."""
+
+    gammas: ndarray
+    gains: ndarray
+    clip: bool = False
+
+    @property
+    def keeps_unit_range(self) -> bool:
+        return self.clip or bool((self.gains <= 1).all())
+
+    @property
+    def curve(self) -> tuple[ndarray, ...]:
+        """The gamma, the gain, the least base and the greatest result. Zero to the 0 is 1."""
+        top = np.full(len(self.gains), 1.0 if self.clip else np.inf)
+        return self.gammas, self.gains, np.where(self.gammas == 0, 1.0, 0.0), top
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp:
+        return replace(self, clip=True) if peak else self
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        gamma, gain, least, top = beside(pixels, *self.curve).split(1, 1)
+        return pixels.clamp_min(least).pow_(gamma).mul_(gain).clamp_max_(top)
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        gamma, gain, least, top = (float32(column[row]) for column in self.curve)
+        with np.errstate(all="ignore"):
+            for run in runs(image):
+                # NumPy vectorises these two, and not its power.
+                np.log(np.maximum(run, least, out=run), out=run)
+                np.exp(np.multiply(run, gamma, out=run), out=run)
+                if gain != 1 or self.clip:
+                    np.minimum(np.multiply(run, gain, out=run), top, out=run)
+        return image
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ GROUPS = {
     "erase": noise.Erase(_WINDOWS, (0.1, 0.5, 1.0), _SEEDS),
     "erase with noise": noise.Erase(_WINDOWS, None, _SEEDS),
     "erase with clipped noise": noise.Erase(_WINDOWS, None, np.full(2, 2**61), True),
+    "gamma": tones.Gamma(array([0.7, 0.0]), array([1.0, 0.5])),
+    "clipped gamma": tones.Gamma(array([2.2, 0.5]), array([1.0, 1.4]), clip=True),
     "grey": channels.Grey(1),
     "grey in three channels": channels.Grey(3),
     "invert": tones.Invert(),
