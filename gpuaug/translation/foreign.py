@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.plan.steps.function import Portable
 from gpuaug.samples.leaves import Image
-from gpuaug.samples.tracks import Plan
+from gpuaug.samples.tracks import Plan, Track
 from gpuaug.transforms.base import Transform
 from gpuaug.translation import conversion
 from gpuaug.translation.seeding import seeded
@@ -20,7 +21,10 @@ def is_torchvisions_own(kind: type) -> bool:
 
 
 class Foreign(Transform):
-    """Any callable, in its place. torchvision's v2 transforms are given all the leaves."""
+    """Any callable, in its place. torchvision's v2 transforms are given all the leaves.
+
+    For a library whose steps are called otherwise, override `_give`, `_call` and `_take_back`.
+    """
 
     _is_costly = True
 
@@ -33,8 +37,8 @@ class Foreign(Transform):
         # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
         self._takes_targets = self._is_v2 and not is_lambda
 
-    def _extend(self, plan: Plan) -> None:
-        tracks = [track.take(plan.rows) for track in plan.tracks]
+    def _give(self, tracks: list[Track]) -> Iterable[Sequence[Any]]:
+        """For each row, the values that `_call` gets. They may be pickled."""
         if not self._takes_targets and (len(tracks) > 1 or not isinstance(tracks[0].leaf, Image)):
             others = [track.leaf for track in tracks[isinstance(tracks[0].leaf, Image) :]]
             raise Misuse(
@@ -43,21 +47,42 @@ class Foreign(Transform):
                 "gpuaug.transforms.Lambda. If it moves pixels, derive it from "
                 "gpuaug.transforms.Geometric."
             )
-        given = zip(*(conversion.give(track, self._is_v2) for track in tracks), strict=True)
-        seeds = plan.seeds().tolist()
-        results = [self._call(*row, plan.source) for row in zip(given, seeds, strict=True)]
+        return zip(*(conversion.give(track, self._is_v2) for track in tracks), strict=True)
+
+    @staticmethod
+    def _call(step: Any, given: Sequence[Any]) -> Sequence[Any]:
+        """One row's results, one for each track. It runs seeded, and in a worker if there is one.
+
+        Only this may touch `step`, which the other methods' process need not have.
+        """
+        results = step(*given)
+        return results if isinstance(results, tuple | list) else [results]
+
+    def _take_back(self, plan: Plan, tracks: list[Track], results: list[list[Any]]) -> None:
+        """Have the plan go on from each row's results."""
+        if counts := set(map(len, results)) - {len(tracks)}:
+            raise BadSample(
+                f"it is {counts.pop()} values for {len(tracks)}. To make several images of one, "
+                "use gpuaug.transforms.Views."
+            )
+        conversion.take_back(plan, tracks, results)
+
+    def _extend(self, plan: Plan) -> None:
+        tracks = [track.take(plan.rows) for track in plan.tracks]
+        rows = zip(self._give(tracks), plan.seeds().tolist(), strict=True)
+        results = [self._run(*row, plan.source) for row in rows]
         try:
-            conversion.take_back(plan, tracks, results)
+            self._take_back(plan, tracks, results)
         except (BadSample, TypeError) as error:
             problem = error.problem if isinstance(error, BadSample) else error
             raise Misuse(
                 f"what {self.name} returned is of no use: {problem}", plan.source
             ) from error
 
-    def _call(self, given: tuple[Any, ...], seed: int, source: str | None) -> list[Any]:
+    def _run(self, given: Sequence[Any], seed: int, source: str | None) -> list[Any]:
         try:
             with seeded(seed, self._draws_from_torch_only):
-                results = self._step.function(*given)
+                return list(map(conversion.unshared, self._call(self._step.function, given)))
         except Exception as error:
             kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
             # Every sample comes as the same types, so a step that cannot take them is at fault.
@@ -67,13 +92,9 @@ class Foreign(Transform):
                 "image is a tensor only after ToImage or ToTensor, or if it began as one.",
                 source,
             ) from error
-        results = list(results) if isinstance(results, tuple | list) else [results]
-        if len(results) != len(given):
-            raise Misuse(
-                f"{self.name} returned {len(results)} values for {len(given)}. To make several "
-                "images of one, use gpuaug.transforms.Views."
-            )
-        return list(map(conversion.unshared, results))
+
+    def __repr__(self) -> str:
+        return f"{self.name} (as it is)"
 
 
 def _name_of(step: Any) -> str:
