@@ -62,9 +62,9 @@ class Header(NamedTuple):
 
     `channels` and `dtype` are those of mode "unchanged". `plain_jpeg` marks an 8-bit,
     Huffman-coded YCbCr or grey JPEG, which every JPEG decoder reads alike. `is_cut` marks a JPEG
-    with no end marker. `one_bit` marks a black-and-white file, which is decoded as 0 and 255.
-    `channel_axis` is where an array's channels lie. `doubt` says how the file may be meant
-    otherwise than it is read.
+    with no end marker, or a TIFF that has lost pages. `one_bit` marks a black-and-white file, which
+    is decoded as 0 and 255. `channel_axis` is where an array's channels lie. `doubt` says how the
+    file may be meant otherwise than it is read.
     """
 
     format: str

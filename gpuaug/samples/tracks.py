@@ -195,6 +195,11 @@ class Plan:
                 if track.sizes[differs].any():
                     raise _unequal_sizes(track, first)
                 track.start[differs] = track.sizes[differs] = first.sizes[differs]
+                # Leaves that are held in fractions of their canvas can now be had in pixels.
+                if hasattr(track.leaf, "_in_pixels"):
+                    sizes = map(tuple, track.start.tolist())
+                    track.leaves = [e._in_pixels(next(sizes)) for e in track.leaves]
+                    track.sources = [e._source for e in track.leaves] if track.sources else []
 
 
 def _unequal_sizes(track: Track, first: Track) -> BadSample:
