@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -137,3 +138,11 @@ def upload_all(
 def upload(values: object, dtype: type, device: torch.device) -> torch.Tensor:
     """A tensor of a small table of numbers."""
     return upload_all([np.asarray(values, dtype)], device)[0]
+
+
+def download(tensor: Any) -> np.ndarray:
+    """The values of a finished tensor on a card, with no wait for the user's own stream."""
+    host = staging(tensor.shape, tensor.dtype, tensor.device)
+    with DeviceStream(tensor.device).working():
+        host.copy_(tensor, non_blocking=True)
+    return host.numpy()

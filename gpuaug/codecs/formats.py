@@ -15,7 +15,7 @@ from gpuaug.codecs.types import Encoded, Header, Patch, Reading, Window
 
 _OWN_MODULES = {"JPEG": jpeg, "PNG": png, "TIFF": tiff, "NPY": npy}
 _ALL_OR_NOTHING = ("WEBP", "AVIF", "JPEG2000", "ICO", "QOI")
-_WINDOWED = ("TIFF", "NPY")
+WINDOWED_FORMATS = ("TIFF", "NPY")
 WINDOWED_SIGNATURES = tiff.SIGNATURES + npy.SIGNATURES
 # Beyond this, float32 cannot tell one pixel's place from the next.
 _LONGEST_WINDOWED_SIDE = 2**24
@@ -34,7 +34,7 @@ def read_header(data: Encoded, channel_axis: int | None = None) -> Header:
     if header is None:
         raise BadSample(_describe_unknown(start))
     # A file that is decoded by windows is held to the limits by each of those.
-    is_windowed = header.format in _WINDOWED and min(header[1:4]) > 0
+    is_windowed = header.format in WINDOWED_FORMATS and min(header[1:4]) > 0
     if not is_windowed or max(header[1:4]) > _LONGEST_WINDOWED_SIDE:
         check_size(header)
     return header
@@ -57,7 +57,8 @@ def decode(
     if reading.mode == "labels":
         reduce = 1
         is_large = (
-            header.format in _WINDOWED and header.height * header.width > _MOST_PIXELS_CHECKED
+            header.format in WINDOWED_FORMATS
+            and header.height * header.width > _MOST_PIXELS_CHECKED
         )
         may_be_invalid = (
             reading.remap is not None or header.channels > 1 or header.dtype.kind == "f"
@@ -70,7 +71,7 @@ def decode(
                 "as PNG or, if they have two classes, pass Mask(..., threshold=127)."
             )
     window = _inside(window, header)
-    if header.format in _WINDOWED:
+    if header.format in WINDOWED_FORMATS:
         check_window(header, window)
         if not isinstance(data, bytes) and _is_all_of(data, header, window):
             data = bytes(data)  # In one read, which also checks the sum of a zip's member.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from time import perf_counter
 from typing import Any
@@ -14,9 +14,11 @@ from numpy import ndarray
 
 from gpuaug._errors import Misuse
 from gpuaug.codecs.types import Opened, Patch, Window
+from gpuaug.device import download
 from gpuaug.plan.passes import Programs, coarsest_reductions, fit_to_patches
 from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.sources import InMemory
+from gpuaug.storage.opened import DecodedOnce
 
 _ID_RANGES = {torch.bool: (0, 1)} | {
     dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
@@ -121,10 +123,22 @@ class Job:
         # The one call from this layer to those above it: a leaf's pixels take a backend.
         from gpuaug.backends.cpu import render_alone
 
-        render_alone(self)
+        render_alone(replace(self, sources=list(map(_OnHost, self.sources))))
         if failures := self.results.failures:
             raise failures.pop(min(failures))
         return [self.results.picture(self.column, row) for row in self.rows.tolist()]
+
+
+class _OnHost:
+    """A source whose pixels are fetched from the device cache, if that is where they lie."""
+
+    def __init__(self, source: Opened) -> None:
+        self._source, self.name = source, source.name
+
+    def patch(self, window: Window, reduce: int) -> Patch:
+        patch = self._source.patch(window, reduce)
+        is_on_host = isinstance(patch.pixels, ndarray)
+        return patch if is_on_host else patch._replace(pixels=download(patch.pixels))
 
 
 def check_label_fits(value: float, dtype: torch.dtype, what: str) -> None:
@@ -155,25 +169,9 @@ def share_decoding(jobs: list[Job]) -> None:
         for sharers in groups(map(id, sources)).values():
             if len(sharers) > 1 and not isinstance(source := sources[sharers[0]], InMemory):
                 wanted = wanted or [job.wanted() for job in jobs]
-                shared = _DecodedOnce(source, [wanted[sharer][position] for sharer in sharers])
+                windows, reductions = zip(*(wanted[s][position] for s in sharers), strict=True)
+                lefts, tops, rights, bottoms = zip(*windows, strict=True)
+                window = min(lefts), min(tops), max(rights), max(bottoms)
+                shared = DecodedOnce(source, window, min(reductions))
                 for sharer in sharers:
                     jobs[sharer].sources[position] = shared
-
-
-class _DecodedOnce:
-    encoded: bytes | None = None
-    is_decoded = False
-
-    def __init__(self, opened: Opened, wanted: list[tuple[Window, int]]) -> None:
-        self.name, self.header = opened.name, opened.header
-        self.channels, self.dtype = opened.channels, opened.dtype
-        windows, reductions = zip(*wanted, strict=True)
-        lefts, tops, rights, bottoms = zip(*windows, strict=True)
-        self._wanted = (min(lefts), min(tops), max(rights), max(bottoms)), min(reductions)
-        self._opened = opened
-        self._patch: Patch | None = None
-
-    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
-        if self._patch is None:
-            self._patch = self._opened.patch(*self._wanted)
-        return self._patch

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
+
 import numpy as np
 
 from gpuaug import codecs
 from gpuaug._errors import BadSample, warn_once
-from gpuaug.codecs.formats import doubt
+from gpuaug.codecs.formats import WINDOWED_FORMATS, doubt
 from gpuaug.codecs.limits import limits
-from gpuaug.codecs.types import Encoded, Header, Patch, Reading, Window
+from gpuaug.codecs.types import Encoded, Header, Opened, Patch, Reading, Window
+
+_MOST_PIXELS_KEPT = 2**22
 
 
 class EncodedImage:
@@ -48,3 +53,35 @@ class EncodedImage:
         except BadSample as error:
             error.source = self.name
             raise
+
+
+class DecodedOnce:
+    """A file that several readers need. The first decodes `window`, which covers all they ask."""
+
+    encoded: bytes | None = None
+
+    def __init__(self, opened: Opened, window: Window | None = None, reduce: int = 1) -> None:
+        self.name, self.header = opened.name, opened.header
+        self.channels, self.dtype = opened.channels, opened.dtype
+        self._opened, self._wanted, self._lock = opened, (window, reduce), threading.Lock()
+        self._patch: Patch | None = None
+        self.is_decoded = False
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        with self._lock:
+            if self._patch is None:
+                self._patch, self.is_decoded = self._opened.patch(*self._wanted), True
+            return self._patch
+
+
+_kept: weakref.WeakValueDictionary[int, Opened] = weakref.WeakValueDictionary()
+
+
+def kept_whole(opened: Opened) -> Opened:
+    """`opened`, for those who will ask for pixels again, unless it is better read by windows."""
+    header = opened.header
+    is_huge = header.format in WINDOWED_FORMATS and header.height * header.width > _MOST_PIXELS_KEPT
+    if opened.is_decoded or is_huge:
+        return opened
+    # By identity, so that each view of a sample finds what another has decoded.
+    return _kept.setdefault(id(opened), DecodedOnce(opened))

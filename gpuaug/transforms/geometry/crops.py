@@ -17,6 +17,11 @@ from gpuaug.transforms import arguments
 from gpuaug.transforms.arguments import BILINEAR, FillArgument, InterpolationMode
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.geometry import warps
+from gpuaug.transforms.geometry.masks import reduced_masks
+
+_UNLABELLED = 255
+# A grid this fine finds a share to about one part in a hundred.
+_SHARE_SIDE = 96
 
 
 class CenterCrop(Transform):
@@ -35,7 +40,13 @@ class CenterCrop(Transform):
 
 
 class RandomCrop(Transform):
-    """Keep a window of `size` at a random place, after `padding` if any is given."""
+    """Keep a window of `size` at a random place, after `padding` if any is given.
+
+    The place is drawn again, up to ten times, while one class of the sample's first `Mask` covers
+    more than `max_class_share` of the window's labelled pixels, which are all but id 255.
+    """
+
+    _MOST_REDRAWS = 10
 
     def __init__(
         self,
@@ -44,11 +55,16 @@ class RandomCrop(Transform):
         pad_if_needed: bool = False,
         fill: FillArgument = 0,
         padding_mode: str = "constant",
+        *,
+        max_class_share: float | None = None,
     ) -> None:
         self.size = arguments.size(size)
         self.padding = arguments.padding(0 if padding is None else padding)
         self.pad_if_needed, self._fill = pad_if_needed, arguments.fill(fill)
         self.padding_mode = arguments.edge(padding_mode)
+        if max_class_share is not None and not 0 < max_class_share <= 1:
+            raise ValueError(f"max_class_share must be in (0, 1] or None, not {max_class_share!r}.")
+        self.max_class_share, self._is_costly = max_class_share, max_class_share is not None
 
     def _extend(self, plan: Plan) -> None:
         before, after = np.array(self.padding).reshape(2, 2)
@@ -56,14 +72,45 @@ class RandomCrop(Transform):
         if not self.pad_if_needed and lacking.any():
             raise BadSample(
                 f"RandomCrop's size {self.size} is larger than the image, which is {plan.size} "
-                "(height, width) at that step. Pass pad_if_needed=True, or resize first.",
+                "(height, width) at that step. Pass pad_if_needed=True, or put PadToSize or a "
+                "resize before it.",
                 plan.source,
             )
         before, after = before + lacking, after + lacking
         if (pads := np.logical_or(before, after).any(1)).any():
             warps.pad(plan.where(pads), before[pads], after[pads], self._fill, self.padding_mode)
         sizes = warps.for_each(plan, self.size)
-        plan.add(crop(warps.anywhere(plan, sizes), sizes))
+        corners = warps.anywhere(plan, sizes)
+        if self.max_class_share is not None:
+            self._redraw(plan, corners, sizes, self.max_class_share)
+        plan.add(crop(corners, sizes))
+
+    def _redraw(self, plan: Plan, corners: np.ndarray, sizes: np.ndarray, most: float) -> None:
+        rows = np.arange(len(plan))
+        for _ in range(self._MOST_REDRAWS):
+            masks = reduced_masks(plan.where(rows), _SHARE_SIDE, crop(corners[rows], sizes[rows]))
+            if masks is None:
+                raise Misuse(
+                    "RandomCrop's max_class_share needs class ids. Give it a gpuaug.Mask together "
+                    "with the image."
+                )
+            rows = rows[np.array(list(map(_largest_share, masks))) > most]
+            # A window that fills its canvas has no other place.
+            rows = rows[(plan.sizes > sizes).any(1)[rows]]
+            if not len(rows):
+                break
+            corners[rows] = warps.anywhere(plan.where(rows), sizes[rows])
+
+
+def _largest_share(mask: np.ndarray) -> float:
+    """Of the labelled pixels, or 1 if there are none. Several channels have a class each."""
+    is_labelled = mask != _UNLABELLED
+    if mask.ndim == 3 and len(mask) > 1:
+        is_labelled &= mask != 0
+        counts, total = is_labelled.sum((1, 2)), is_labelled.any(0).sum()
+    else:
+        counts, total = np.unique(mask[is_labelled], return_counts=True)[1], is_labelled.sum()
+    return counts.max() / total if total else 1.0
 
 
 class RandomResizedCrop(Transform):

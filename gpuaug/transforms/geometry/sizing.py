@@ -170,6 +170,18 @@ class Pad(Transform):
         warps.pad(plan, self.padding[:2], self.padding[2:], self._fill, self.padding_mode)
 
 
+class PadToSize(Transform):
+    """Pad at the right and bottom, where the image is smaller than `size`."""
+
+    def __init__(self, size: int | Sequence[int], fill: FillArgument = 0) -> None:
+        self.size, self._fill = arguments.size(size), arguments.fill(fill)
+
+    def _extend(self, plan: Plan) -> None:
+        lacking = np.maximum(self.size - plan.sizes, 0)[:, ::-1]
+        if (is_small := lacking.any(1)).any():
+            warps.pad(plan.where(is_small), 0, lacking[is_small], self._fill)
+
+
 class RandomZoomOut(Transform):
     """With probability `p`, place the image anywhere on a canvas `side_range` times its size."""
 
