@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import operator
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,13 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _UNCOMPRESSED, _FAX_COMPRESSIONS, _JPEG_COMPRESSIONS = 1, (2, 3, 4), (6, 7)
 _PREMULTIPLIED_ALPHA = 1
 _MOST_BANDS_ACROSS_PAGES = 32
+_DESCRIPTION, _XMP = 270, 700
+# BitsPerSample, ExtraSamples and SampleFormat. With their defaults, the pixels would be misread.
+_SAMPLE_TAGS = {258, 338, 339}
+_UNDESCRIBED = (
+    "the description of its pages is truncated, damaged or in another file, so only the first is "
+    "read. Fetch the file again or, if the pages are its channels, pass channel_axis=0."
+)
 # From luma and centred chroma to RGB, by ITU-R 601.
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
@@ -42,16 +50,41 @@ def _first_page(data: Encoded) -> Iterator[Any]:
 
 def read_header(data: Encoded, channel_axis: int | None) -> Header:
     with _first_page(data) as page:
+        if (lost := _lost_tags(page)) & _SAMPLE_TAGS:
+            raise truncated("TIFF")
         _check_layout(page)
         size = int(page.imagelength), int(page.imagewidth), int(page.samplesperpixel)
         dtype, one_bit = raster.working_dtype(page.dtype), page.bitspersample == 1 == size[2]
         header = Header("TIFF", *size, dtype, _orientation(page), one_bit=one_bit)
         if not page.is_final:  # A whole strip or tile is decoded, however small the window.
             check_size(Header("TIFF", 1, 1, math.prod(page.chunks), dtype))
-        header = _across_pages(page, header, channel_axis)
+        if _XMP in lost and "Orientation" not in page.tags:
+            doubt = "the file is truncated in its XMP, so any orientation that it gave is lost."
+            header = header._replace(doubt=doubt)
+        header = _across_pages(page, header, channel_axis, _DESCRIPTION in lost)
         if page.photometric == _PALETTE and header.channel_axis is None:
             return header._replace(channels=3, dtype=UINT8, one_bit=False)
         return header
+
+
+def _lost_tags(page: Any) -> set[int]:
+    """tifffile passes over a tag whose value lies beyond the end of the file."""
+    file, form = page.parent.filehandle, page.parent.tiff
+    file.seek(page.offset)
+    (count,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
+    if count == len(page.tags):
+        return set()
+    entries = struct.iter_unpack(
+        f"{form.byteorder}H{form.tagsize - 2}x", file.read(count * form.tagsize)
+    )
+    return {code for (code,) in entries if code not in page.tags}
+
+
+def _has_lost_pages(page: Any) -> bool:
+    """Whether the last page that tifffile finds points to another."""
+    file = page.parent.filehandle
+    file.seek(page.parent.pages.next_page_offset)
+    return file.read(size := page.parent.tiff.offsetsize) != bytes(size)
 
 
 def _orientation(page: Any) -> int:
@@ -72,10 +105,11 @@ def _check_layout(page: Any) -> None:
         raise damaged("TIFF", "some of its strips or tiles are missing")
 
 
-def _across_pages(page: Any, header: Header, channel_axis: int | None) -> Header:
+def _across_pages(page: Any, header: Header, channel_axis: int | None, is_cut: bool) -> Header:
     """The first page's header, widened to the channels that lie on other pages.
 
     tifffile and scikit-image save any (A, B, C) array as A pages of B x C, and note its shape.
+    `is_cut` says that the description is lost, which OME's writers put at the very end.
     """
     shape, axes = _stated_shape(page)
     stated = page.parent.imagej_metadata.get("channels", 1) if page.is_imagej else 1
@@ -83,8 +117,12 @@ def _across_pages(page: Any, header: Header, channel_axis: int | None) -> Header
         # No error, since an editor may have kept the description with the one page that it saved.
         doubt = f"the file states {stated} channels, but only a page is read. It may be truncated."
         header = header._replace(doubt=doubt)
-    if not shape and channel_axis is not None:
+    is_undescribed = is_cut or "<OME" in page.description
+    if not shape and page.ndim == 2 and (channel_axis is not None or is_undescribed):
         shape = len(page.parent.pages), *page.shape
+        header = header._replace(is_cut=_has_lost_pages(page))
+        if channel_axis is None:
+            return header if shape[0] == 1 or header.is_cut else header._replace(doubt=_UNDESCRIBED)
     if shape[-2:] != page.shape or math.prod(shape[:-2]) == 1:
         return header
     if "C" in axes[:-2]:
@@ -104,7 +142,9 @@ def _across_pages(page: Any, header: Header, channel_axis: int | None) -> Header
 def _stated_shape(page: Any) -> tuple[tuple[int, ...], str]:
     """The shape of all the pages, and a letter for each axis, as far as the file gives them."""
     if page.is_imagej or (page.is_ome and page.parent.pages.is_multipage):
-        return page.parent.series[0].shape, page.parent.series[0].axes
+        series = page.parent.series[0]
+        if page.is_imagej or series.kind == "ome":
+            return series.shape, series.axes
     try:
         stated = json.loads(page.shaped_description)
         shape, axes = tuple(map(int, stated["shape"])), stated.get("axes", "")
@@ -115,6 +155,8 @@ def _stated_shape(page: Any) -> tuple[tuple[int, ...], str]:
 
 def decode(data: Encoded, header: Header, window: Window, reduce: int) -> Raster:
     with _first_page(data) as page:
+        if header.is_cut:
+            raise truncated("TIFF")
         _check_is_all_there(data, page)
         is_fax = page.compression in _FAX_COMPRESSIONS
         if header.channel_axis is None and (is_fax or _needs_libtiff(page)):

@@ -1,5 +1,6 @@
 """Files that are easily misread: by their axes, their orientation or the scale of their values."""
 
+import contextlib
 import io
 import struct
 import zlib
@@ -11,7 +12,9 @@ import tifffile
 from PIL import Image, ImageOps
 
 import gpuaug
-from gpuaug import GpuaugWarning
+from gpuaug import GpuaugWarning, codecs
+from gpuaug.codecs.raster import Damaged
+from gpuaug.codecs.types import Reading
 from tests.codecs.files import by_pillow, chunk, exif_block, noise, read, saved, written
 from tests.loading import load
 
@@ -98,6 +101,65 @@ def test_channels_in_other_ome_files_are_not_made_up():
     assert "other.ome.tif" in xml
     data = written(tifffile.imwrite, array[0], description=xml, metadata=None)
     np.testing.assert_array_equal(planes(data), array[:1])
+
+
+@pytest.mark.parametrize("zeros", [0, 20], ids=["cut", "zeroed"])
+@pytest.mark.parametrize("options", [{}, {"bigtiff": True}, {"byteorder": ">"}], ids=str)
+def test_ome_channels_that_lost_their_xml_are_told(options, zeros):
+    array, options = floats(3, 12, 20), options | {"ome": True, "metadata": {"axes": "CYX"}}
+    data = written(tifffile.imwrite, array, photometric="minisblack", **options)
+    data = data[:-20] + bytes(zeros)
+    with pytest.warns(GpuaugWarning, match="truncated.*channel_axis=0"):
+        np.testing.assert_array_equal(planes(data), array[:1])
+    np.testing.assert_array_equal(planes(data, channel_axis=0), array)
+
+
+@pytest.mark.parametrize(("shape", "kind"), [((12, 20), "minisblack"), ((12, 20, 3), "rgb")])
+def test_one_page_needs_no_xml(shape, kind):
+    data = written(tifffile.imwrite, array := floats(*shape), ome=True, photometric=kind)[:-20]
+    np.testing.assert_array_equal(planes(data), np.atleast_3d(array).transpose(2, 0, 1))
+
+
+def cut_files():
+    array, by_libtiff = noise(3, 12, 20), {"compression": "tiff_lzw"}
+    first, *rest = map(Image.fromarray, array)
+    ome = {"ome": True, "metadata": {"axes": "CYX"}, "photometric": "minisblack"}
+    edited = io.BytesIO(written(tifffile.imwrite, array, imagej=True, metadata={"axes": "CYX"}))
+    with tifffile.TiffFile(edited) as tiff:  # A longer description goes to the end.
+        tiff.pages[0].tags[270].overwrite(tiff.pages[0].description + "unit=um\n")
+    return {
+        "OME": (written(tifffile.imwrite, array, compression="zlib", **ome), None),
+        "edited ImageJ": (edited.getvalue(), None),
+        "plain pages": (saved(first, "TIFF", save_all=True, append_images=rest, **by_libtiff), 0),
+        "bits last": (saved(noise(12, 20, 3), "TIFF", **by_libtiff), None),
+        "XMP last": (saved(first, "TIFF", tiffinfo={700: xmp(6)}, **by_libtiff), None),
+    }
+
+
+@pytest.mark.parametrize("kind", ["OME", "edited ImageJ", "plain pages", "bits last", "XMP last"])
+def test_a_tiff_cut_anywhere_is_right_or_told(kind):
+    data, axis = cut_files()[kind]
+
+    def outcome(length):
+        header = codecs.read_header(data[:length], axis)
+        pixels = codecs.decode(data[:length], header, Reading("unchanged")).pixels
+        return header.doubt or (header.orientation, pixels.shape, pixels.tobytes())
+
+    whole = outcome(len(data))
+    assert not isinstance(whole, str)
+    for length in range(len(data) - 1, 8, -7):
+        with contextlib.suppress(Damaged):
+            assert (found := outcome(length)) == whole or "truncated" in found, length
+
+
+def test_lost_pages_load_leniently(monkeypatch):
+    data = cut_files()["OME"][0]
+    data = data[: tifffile.TiffFile(io.BytesIO(data)).pages[1].offset]
+    with pytest.raises(gpuaug.SampleError, match=r"truncated.*limits\.lenient"):
+        planes(data)
+    monkeypatch.setattr(gpuaug.limits, "lenient", True)
+    with pytest.warns(GpuaugWarning, match="truncated"):
+        np.testing.assert_allclose(planes(data) * 255, noise(3, 12, 20)[:1], atol=1e-3)
 
 
 def test_real_files_give_no_warning(shared_data):
