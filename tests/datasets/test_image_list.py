@@ -3,9 +3,13 @@ import http.server
 import pickle
 import threading
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
+from torchvision.models import ResNet18_Weights
+from torchvision.models.detection import SSD300_VGG16_Weights as SSD300
+from torchvision.models.video import Swin3D_T_Weights
 
 import gpuaug
 from gpuaug.datasets import ImageList
@@ -287,6 +291,66 @@ def test_multi_label_lists_are_told_of_their_option(tmp_path, recwarn):
         read(tmp_path, "a.jpg,haze water\nb.jpg,haze", labels="class")
     with pytest.raises(ValueError, match=r"line 1.*not in classes"):
         read(tmp_path, "a.jpg,0 2", labels="multi", classes=["x", "y"])
+
+
+def listed(folder, cells, title="label", **options):
+    rows = "".join(f'a.jpg,"{cell}"\n' for cell in cells)
+    return ImageList(write(folder / "l.csv", f"image,{title}\n{rows}"), **options)
+
+
+@pytest.mark.parametrize("labels", [None, "class"])
+@pytest.mark.parametrize(
+    ("title", "cells"),
+    [
+        ("label", ["haze water", "haze road", "clear water", "clear road"] * 2),
+        ("label", ["cat dog", "dog owl", "cat owl"] * 2),
+        ("label", ["cat|dog", "owl|fox"]),
+        ("label", ["cat;dog", "owl"]),
+        ("label", ["cat,dog", "owl,fox"]),
+        ("label", ["['cat', 'dog']", "['owl']"]),
+        ("tags", ["haze water", "clear road"]),
+        ("movie_genres", ["Drama, War", "Comedy"]),
+    ],
+)
+def test_joined_classes_are_told_though_no_row_holds_one_alone(tmp_path, title, cells, labels):
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"l\.csv.*labels='multi'.*If not"):
+        assert len(listed(tmp_path, cells, title, labels=labels)) == len(cells)
+    with warnings.catch_warnings(action="error"):
+        assert listed(tmp_path, cells, title, labels="multi").targets[0].sum() == 2
+        assert listed(tmp_path, cells, title, labels="text").targets == cells
+        assert listed(tmp_path, cells, title, classes=sorted(set(cells))).classes
+
+
+@pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
+@pytest.mark.parametrize("labels", [None, "class"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["golden retriever", "labrador retriever", "golden eagle", "bald eagle"],
+        ["tench, Tinca tinca", "goldfish, Carassius auratus"],
+        [f"{rank} of {suit}" for rank in ("ace", "two", "king") for suit in ("spades", "clubs")],
+        [f"speed limit {speed}" for speed in (30, 50, 70)],
+        *(w.DEFAULT.meta["categories"] for w in (ResNet18_Weights, Swin3D_T_Weights, SSD300)),
+    ],
+    ids=lambda names: names[1],
+)
+def test_names_of_several_words_give_no_warning(tmp_path, names, labels):
+    assert len(listed(tmp_path, names * 3, "labels", labels=labels)) == 3 * len(names)
+
+
+@pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
+def test_transcriptions_give_no_warning(tmp_path):
+    lines = ["TOTAL", "TOTAL DUE", "DUE DATE", "DATE", "TOTAL", "a|b", "so;then", "DATE DUE"]
+    assert listed(tmp_path, lines).targets == lines
+
+
+def test_given_classes_may_hold_spaces_in_a_multi_label_list(tmp_path):
+    dataset = listed(
+        tmp_path, ["No Finding", "Mass"], labels="multi", classes=["Mass", "No Finding"]
+    )
+    assert np.array(dataset.targets[:]).tolist() == [[0, 1], [1, 0]]
+    with pytest.raises(ValueError, match=r"line 2.*not in classes.*labels='multi'"):
+        listed(tmp_path, ["haze water"], classes=["haze", "water"])
 
 
 @pytest.mark.parametrize("rest", [",1,2", ";1", ",x\nb.jpg,1\nc.jpg,2,3"])

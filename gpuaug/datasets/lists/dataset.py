@@ -12,9 +12,10 @@ import numpy as np
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import FileDataset, Options, class_name, class_numbers
 from gpuaug.datasets.findings import fault, naming, report, shown
+from gpuaug.datasets.lists import multilabel
 from gpuaug.datasets.lists.cells import names_image
 from gpuaug.datasets.lists.rows import Dialect, RowReader
-from gpuaug.datasets.packed import Blobs, Numbers, Packed, Pairs, Paths, Texts
+from gpuaug.datasets.packed import Numbers, Packed, Pairs, Paths, Texts
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.datasets.reading.text import lines_of
@@ -71,15 +72,21 @@ class ImageList(FileDataset):
             self.targets = self._targets(written, labels, classes, resolver)
         if not self.images:
             raise fault("no line names an image. Write one on each, as in 'cat/1.jpg 3'.", source)
-        if labels == "class" and classes is None and _seem_joined(self.classes):
-            problem = f"names such as {shown(max(self.classes, key=len))} are one class each."
-            report("ambiguous", [source], f"{problem} {_MULTI} If not, pass classes=[...].")
+        is_text = labels is None and isinstance(self.targets, Texts)
+        if is_text or (labels == "class" and classes is None):
+            self._mind_joined_labels(written, rows.label_title, is_text, source)
         is_float = labels is None and rows.delimiter == "," and isinstance(self.targets[0], float)
         if is_float and (text := next((text for text in written.texts if "," in text), None)):
             problem = f"labels such as {shown(text)} are read as decimals."
             report("ambiguous", [source], f"{problem} {_MULTI} If not, pass labels='float'.")
         self.root = resolver.root
         self.samples = self.imgs = Pairs(self.images, self.targets)
+
+    def _mind_joined_labels(self, written: Labels, title: str, is_text: bool, source: str) -> None:
+        if label := multilabel.joined_label(written.texts, title, is_text=is_text):
+            taken, remedy = ("text", "labels='text'") if is_text else ("class", "classes=[...]")
+            problem = f"labels such as {shown(label)} are read as one {taken} each."
+            report("ambiguous", [source], f"{problem} {_MULTI} If not, pass {remedy}.")
 
     def _targets(
         self, written: Labels, kind: str | None, classes: Sequence[str] | None, resolver: Resolver
@@ -221,14 +228,12 @@ class Labels:
         numbers = class_numbers(sorted(set(names.values())) if classes is None else classes)
         labels = np.fromiter((numbers.get(names[text], -1) for text in self.texts), np.int64)
         if (labels < 0).any():
-            raise self._fault(int(labels.argmin()), "is not in classes. Mend it, or add it there.")
+            problem = f"is not in classes. Mend it, or add it there. {_MULTI}"
+            raise self._fault(int(labels.argmin()), problem)
         return Numbers(labels), list(numbers)
 
     def as_several_classes(self, classes: Sequence[str] | None) -> tuple[Packed, list[str]]:
-        """Spaces part the names, unless a mark does anywhere, as in "No Finding|Mass"."""
-        texts = set(self.texts)
-        is_marked = any(re.search(r"[|;,]|^\['", text) for text in texts)
-        names = {text: _names_in(text, "[|;,]" if is_marked else " ") for text in texts}
+        names = multilabel.names_in(set(self.texts), set(classes or ()))
         used = set().union(*names.values())
         numbers = class_numbers(sorted(used) if classes is None else classes)
         if all(map(_CLASS_ID.fullmatch, used)) and (classes is None or used - numbers.keys()):
@@ -236,39 +241,12 @@ class Labels:
             classes = classes or list(map(str, range(count)))
             numbers = {name: int(name) for name in used if int(name) < count}
         classes = list(numbers if classes is None else classes)
-        rows = _MultiHot(len(classes))
+        rows = multilabel.MultiHot(len(classes))
         for row, text in enumerate(self.texts):
             if not names[text] <= numbers.keys():
                 raise self._fault(row, "has a class that is not in classes. Mend it, or add it.")
             rows.append(array("i", map(numbers.__getitem__, names[text])))
         return rows, classes
-
-
-class _MultiHot(Blobs):
-    """Holds each row's class numbers, and gives 1 at each of them and 0 elsewhere."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self._width = width
-
-    def _item(self, index: int) -> np.ndarray:
-        row = np.zeros(self._width, np.float32)
-        row[np.frombuffer(super()._item(index), np.int32)] = 1
-        return row
-
-
-def _names_in(text: str, mark: str) -> set[str]:
-    """The names in a cell, which may be a list as Python prints it."""
-    parts = re.split(mark, class_name(text).strip("[]"))
-    return {part.strip(" '\"") for part in parts} - {""}
-
-
-def _seem_joined(classes: Sequence[str]) -> bool:
-    """Whether most classes are another with one more word, or are several numbers."""
-    sets = {frozenset(re.split("[ |;,]+", name)) for name in classes}
-    several = (words for words in sets if len(words) > 1)
-    joined = sum("".join(s).isdecimal() or any(s - {word} in sets for word in s) for s in several)
-    return 2 * joined >= len(sets) > 0
 
 
 def _words_of_numbers(text: str) -> list[str]:

@@ -69,6 +69,11 @@ class RowReader:
         is_titled = any(_LABEL_TITLE.fullmatch(_plain(title)) for title in self._titles)
         return is_titled or not (self._width or self._dialect.delimiter or self.delimiter == SPACE)
 
+    @property
+    def label_title(self) -> str:
+        column = next(iter(self._label_columns), 1)
+        return self._titles[column] if column < len(self._titles) else ""
+
     def _has_content(self, line: Line) -> bool:
         text = line[1].strip()
         if text.startswith(("#", "//", "```")):
