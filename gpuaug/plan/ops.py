@@ -102,11 +102,18 @@ class DropSmallBoxes(NamedTuple):
     min_size: float
     min_area: float
 
+    def spares(self, sides: ndarray) -> ndarray:
+        return (sides.min(0) >= self.min_size) & (sides.prod(0) >= self.min_area)
+
 
 class DropOffCentreBoxes(NamedTuple):
     """Drop the boxes whose centres are not strictly inside the rectangles `within`."""
 
     within: ndarray
+
+    def spares(self, centres: ndarray, positions: ndarray) -> ndarray:
+        low, high = self.within.take(positions, 0, mode="clip").transpose(1, 2, 0)
+        return ((low < centres) & (centres < high)).all(0)
 
 
 class Barrier(NamedTuple):

@@ -15,7 +15,7 @@ from gpuaug.plan import geometry
 from gpuaug.plan.ops import ClipBoxes, Displace, DropOffCentreBoxes, DropSmallBoxes, Op, Ops, Warp
 from gpuaug.plan.rows import Rows
 
-_TINY = 1e-6
+TINY = 1e-6
 _POINTS_PER_BENT_SIDE = 16
 _CORNERS = np.array([[0, 2, 2, 0], [1, 1, 3, 3]])
 
@@ -26,13 +26,13 @@ def move_points(
     """The (N, 2) points moved, which never left the canvas, and which rows were mirrored."""
     shapes, in_view = points.T[:, None].copy(), np.ones(len(points), bool)
     mirrored = np.zeros(len(sizes), bool)
-    for rows, op, takes, canvas in _steps(ops, owners, sizes):
+    for rows, op, takes, canvas in steps(ops, owners, sizes):
         if type(op) is Warp:
             mirrored[rows] ^= _determinants(op) < 0
         elif type(op) is not Displace:
             continue
-        shapes = _moved(shapes, owners, rows, op, len(sizes))
-        in_view &= ((shapes[:, 0] >= -_TINY) & (shapes[:, 0] <= canvas + _TINY)).all(0) | ~takes
+        shapes = stepped(shapes, owners, rows, op, len(sizes))
+        in_view &= ((shapes[:, 0] >= -TINY) & (shapes[:, 0] <= canvas + TINY)).all(0) | ~takes
     return shapes[:, 0].T, in_view, mirrored
 
 
@@ -50,19 +50,17 @@ def move_boxes(
     outlines, keep = boxes.T[_CORNERS], np.ones(len(boxes), bool)
     if clips:
         outlines, keep = clipped(outlines, canvas, flat, upright[owners])
-    for rows, op, takes, canvas in _steps(ops, owners, sizes):
+    for rows, op, takes, canvas in steps(ops, owners, sizes):
         if type(op) is DropSmallBoxes:
-            sides = _sides(outlines) + _TINY
-            keep &= ((sides.min(0) >= op.min_size) & (sides.prod(0) >= op.min_area)) | ~takes
+            keep &= op.spares(_sides(outlines) + TINY) | ~takes
         elif type(op) is DropOffCentreBoxes:
-            low, high = op.within.take(rows.searchsorted(owners), 0, mode="clip").transpose(1, 2, 0)
             centres = (outlines.max(1) + outlines.min(1)) / 2
-            keep &= ((low < centres) & (centres < high)).all(0) | ~takes
+            keep &= op.spares(centres, rows.searchsorted(owners)) | ~takes
         elif type(op) is Warp or type(op) is Displace:
             upright[rows] &= type(op) is Warp and geometry.is_axis_aligned(op.backward)
             if type(op) is Displace:
                 outlines = _subdivided(outlines, takes)
-            outlines = _moved(outlines, owners, rows, op, len(sizes))
+            outlines = stepped(outlines, owners, rows, op, len(sizes))
         if type(op) is ClipBoxes or (clips and isinstance(op, Warp | Displace)):
             cut, visible = clipped(outlines, canvas, flat, upright[owners])
             length = max(cut.shape[1], outlines.shape[1])
@@ -73,22 +71,43 @@ def move_boxes(
     return np.concatenate([outlines.min(1), outlines.max(1)]).T.copy(), keep
 
 
-def area_gains(boxes: ndarray, moved: ndarray, owners: ndarray, count: int, ops: Ops) -> ndarray:
+def area_gains(boxes: ndarray, moved: ndarray, owners: ndarray, sizes: ndarray, ops: Ops) -> ndarray:
     """Each object's change of area: the geometry's scale, times the share left unclipped.
 
-    `moved` is what `move_boxes` made of `boxes`, in a table of `count` rows.
+    `moved` is what became of `boxes`, in a table that began with `sizes`.
     """
-    backward, scale = geometry.identity(count), np.ones(count)
+    backward, scale = geometry.identity(len(sizes)), np.ones(len(sizes))
     for rows, op in ops:
         if type(op) is Warp:
             backward[rows] = backward[rows] @ op.backward
             scale[rows] /= abs(_determinants(op))
+    if boxes.shape[1] == 8:
+        return scale[owners] * shares_left(boxes, owners, sizes, ops)
     whole = _sides(mapped(boxes.T[_CORNERS], _forward(backward, owners))).prod(0)
     left = (moved[:, 2] - moved[:, 0]) * (moved[:, 3] - moved[:, 1])
     return scale[owners] * np.divide(left, whole, out=np.ones(len(boxes)), where=whole > left)
 
 
-def _steps(
+def shares_left(boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops) -> ndarray:
+    """How much of each box's area has stayed on every canvas. They are (N, 4) xyxy, or (N, 8)."""
+    outlines = boxes.T[_CORNERS] if boxes.shape[1] == 4 else boxes.reshape(-1, 4, 2).T.copy()
+    shares, none = np.ones(len(boxes)), np.zeros(len(boxes), bool)
+    for rows, op, _, canvas in steps([(np.arange(len(sizes)), ClipBoxes()), *ops], owners, sizes):
+        if type(op) is Warp or type(op) is Displace:
+            outlines = stepped(outlines, owners, rows, op, len(sizes))
+        whole = abs(areas(outlines))
+        outlines, _ = clipped(outlines, canvas, none, none)
+        shares *= np.divide(abs(areas(outlines)), whole, np.ones(len(boxes)), where=whole > TINY)
+    return shares
+
+
+def areas(outlines: ndarray) -> ndarray:
+    """Each is positive if its points go round clockwise, as seen in a picture."""
+    x, y = outlines - outlines[:, :1]
+    return (x[:-1] * y[1:] - x[1:] * y[:-1]).sum(0) / 2
+
+
+def steps(
     ops: Ops, owners: ndarray, sizes: ndarray
 ) -> Iterator[tuple[Rows, Op, ndarray, ndarray]]:
     """Each operation on geometry, which shapes take it, and their (2, N) canvases after it."""
@@ -106,7 +125,7 @@ def mapped(shapes: ndarray, forward: ndarray) -> ndarray:
     """The shapes under the matrices `forward`, which is (2 or 3, 3, 1 or N)."""
     moved = np.einsum("ijn,jkn->ikn", forward[:, :2], shapes) + forward[:, 2:]
     # A point past the horizon goes far away in its own direction, and is clipped there.
-    return moved if len(moved) == 2 else moved[:2] / np.maximum(moved[2], _TINY)
+    return moved if len(moved) == 2 else moved[:2] / np.maximum(moved[2], TINY)
 
 
 def clipped(
@@ -117,7 +136,7 @@ def clipped(
     `flat` ones need no area to show. Clamping is enough to cut the `upright` rectangles.
     """
     clamped = np.minimum(np.maximum(outlines, 0.0), canvas[:, None])
-    crossing = (np.abs(clamped - outlines) > _TINY).any((0, 1))
+    crossing = (np.abs(clamped - outlines) > TINY).any((0, 1))
     if not crossing.any():
         return clamped, ~crossing
     touching = ((outlines.max(1) >= 0) & (outlines.min(1) <= canvas)).all(0)
@@ -128,7 +147,7 @@ def clipped(
         cut = np.where(counts, _padded(cut, length), clamped[:, :1].take(rows, 2))
         clamped = _padded(clamped, length)
         clamped[:, :, rows], touching[rows] = cut, counts
-    return clamped, ~crossing | (touching & ((_sides(clamped) > _TINY).all(0) | flat))
+    return clamped, ~crossing | (touching & ((_sides(clamped) > TINY).all(0) | flat))
 
 
 def _cut(polygons: ndarray, canvas: ndarray) -> tuple[ndarray, ndarray]:
@@ -181,7 +200,7 @@ def _determinants(op: Warp) -> ndarray:
     return geometry.determinant(geometry.linear_part(op.backward, geometry.extent_of(op.sizes)))
 
 
-def _moved(
+def stepped(
     shapes: ndarray, owners: ndarray, rows: Rows, op: Warp | Displace, count: int
 ) -> ndarray:
     if isinstance(op, Warp):
@@ -216,7 +235,7 @@ def _subdivided(outlines: ndarray, chosen: ndarray) -> ndarray:
 
     Points that only pad an outline do not count, or else its neighbours would decide for it.
     """
-    is_new = (abs(outlines - np.roll(outlines, 1, axis=1)) > _TINY).any(0)
+    is_new = (abs(outlines - np.roll(outlines, 1, axis=1)) > TINY).any(0)
     (at,) = (chosen & (is_new.sum(0) < 4 * _POINTS_PER_BENT_SIDE)).nonzero()
     if not len(at):
         return outlines

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuaug._errors import BadSample
+from gpuaug._errors import BadSample, Misuse
+from gpuaug.plan import rotated
 from gpuaug.plan.geometry import Size
-from gpuaug.plan.points import move_boxes, move_points
+from gpuaug.plan.points import TINY, move_boxes, move_points, shares_left
 from gpuaug.samples.leaves import Leaf
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Track
 
-_FORMATS = ("xyxy", "xywh", "cxcywh")
+_FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
+"""How many numbers a box has in each. Those with more than four are rotated."""
 
 
 class Annotation(Leaf):
@@ -44,18 +46,39 @@ def _split(values: np.ndarray, counts: list[int]) -> list[np.ndarray]:
     return [values[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
+def scaled(corners: np.ndarray, factors: Any) -> np.ndarray:
+    """Boxes' (N, 4) or (N, 8) corners times (x, y) `factors`, which may differ by box."""
+    return corners * np.tile(factors, corners.shape[1] // 2)
+
+
 class MovedBoxes:
-    """All of a track's boxes as xyxy pixels: at its `start`, and after its operations."""
+    """All of a track's boxes in pixels: at its `start`, and as `corners` after its operations.
+
+    Those are xyxy, or xyxyxyxy if rotated. With a `min_visibility`, `shares` has what is left.
+    """
+
+    shares: np.ndarray | None = None
 
     def __init__(self, track: Track) -> None:
-        self._counts = [len(leaf._corners) for leaf in track.leaves]
+        leaves, leaf = track.leaves, track.leaf
+        self._counts = [len(each._corners) for each in leaves]
         self.owners = _owners(self._counts)
-        self.start = np.concatenate([leaf._corners for leaf in track.leaves])
-        if track.leaf._held_relative:
-            self.start *= track.start[:, (1, 0, 1, 0)][self.owners]
-        self.corners, self.keep = move_boxes(
-            self.start, self.owners, track.start, track.ops, track.leaf._clip
-        )
+        self.start = np.concatenate([each._corners for each in leaves])
+        if leaf._held_relative:
+            self.start = scaled(self.start, track.start[self.owners, ::-1])
+        way = self.start, self.owners, track.start, track.ops
+        move = rotated.move_rotated_boxes if leaf._is_rotated else move_boxes
+        self.corners, self.keep = move(*way, leaf._clip)
+        if leaf._min_visibility:
+            earlier = [np.broadcast_to(each._shares, len(each._corners)) for each in leaves]
+            self.shares = shares_left(*way) * np.concatenate(earlier)
+            self.keep &= self.shares >= leaf._min_visibility - TINY
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The upright xyxy box around each."""
+        points = self.corners.reshape(-1, self.corners.shape[1] // 2, 2)
+        return np.hstack([points.min(1), points.max(1)])
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Something that has an entry for each box, by sample."""
@@ -65,15 +88,19 @@ class MovedBoxes:
 class Boxes(Annotation):
     """Bounding boxes: (N, 4), or one box as (4,), in "xyxy", "xywh" or "cxcywh" `format`.
 
-    They are batched on the host as a list of (N, 4) float32 tensors in the format given, as
-    fractions of the canvas if `relative`. Boxes are clipped to the canvas, and one wholly outside
-    it is dropped along with its row in each sibling named in `fields` (by default "labels", "area",
-    "iscrowd", "masks" and "keypoints"). With `stack`, or one (4,) box, nothing is dropped and
-    the batch is one tensor. With `clip=False`, boxes may reach or lie outside the canvas.
+    Rotated ones are "xywhr" or "cxcywhr", with degrees anticlockwise last, or "xyxyxyxy".
+    They are batched on the host as a list of float32 tensors in the format given, as fractions of
+    the canvas if `relative`. Boxes are clipped to the canvas. One that is wholly outside it, or has
+    less than the share `min_visibility` of its area left, is dropped along with its row in each
+    sibling named in `fields` (by default "labels", "area", "iscrowd", "masks" and "keypoints").
+    With `stack`, or one lone box, nothing is dropped and the batch is one tensor. With
+    `clip=False`, boxes may reach or lie outside the canvas.
     """
 
-    # How each object's area changed in steps that moved `_corners` themselves.
+    # For steps that moved `_corners` themselves: how each object's area changed, and how much of
+    # it they left on the canvas.
     _area_gains: float | np.ndarray = 1.0
+    _shares: float | np.ndarray = 1.0
 
     def __init__(
         self,
@@ -84,29 +111,52 @@ class Boxes(Annotation):
         fields: Iterable[str | int] | None = None,
         stack: bool = False,
         clip: bool = True,
+        min_visibility: float = 0.0,
     ) -> None:
-        self._clip, self._format = clip, str(getattr(format, "value", format)).lower()
-        if self._format not in _FORMATS:
-            raise ValueError(f"format must be one of {_FORMATS}, not {format!r}.")
-        boxes = _numbers(coords, "Boxes")
-        self._lone = boxes.shape == (4,)
-        if not (self._lone or boxes.shape == (0,) or (boxes.ndim == 2 and boxes.shape[1] == 4)):
-            raise BadSample(f"Boxes takes shape (N, 4) or (4,), not {boxes.shape}.")
-        self._corners = _to_corners(boxes.reshape(-1, 4), self._format)
-        self._check(boxes.reshape(-1, 4), relative)
+        self._clip, self._format = clip, _format(format, relative)
+        boxes, width = _numbers(coords, "Boxes"), _FORMATS[self._format]
+        self._lone = boxes.shape == (width,)
+        if not (self._lone or boxes.shape == (0,) or boxes.shape[1:] == (width,)):
+            raise BadSample(
+                f"Boxes takes shape (N, {width}) or ({width},) as {self._format}, not "
+                f"{boxes.shape}. Check Boxes(format=...)."
+            )
+        self._corners = to_corners(boxes.reshape(-1, width), self._format)
+        self._check(boxes.reshape(-1, width), relative)
         # Whether `_corners` are fractions of the canvas, and whether the batch's boxes are.
         self._held_relative = self._relative = relative
-        self._stack = stack or self._lone
+        self._stack, self._min_visibility = stack or self._lone, float(min_visibility)
+        if not 0 <= min_visibility <= 1 or (min_visibility and self._stack):
+            raise Misuse(
+                f"min_visibility is {min_visibility!r}, but must be a share from 0 to 1, and 0 for "
+                "one lone box or with stack=True, where no box can be dropped."
+            )
         if isinstance(fields, str | int):
             fields = (fields,)
         self._fields = None if fields is None else tuple(fields)
 
+    @property
+    def _is_rotated(self) -> bool:
+        return _FORMATS[self._format] > 4
+
+    def _in_format(self, format: Any) -> Boxes:
+        """The same boxes, to be batched in another format."""
+        boxes = self._copy()
+        boxes._format = _format(format, self._relative)
+        if boxes._is_rotated != self._is_rotated:
+            raise Misuse(
+                f"{self!r} cannot become {boxes._format}: one is a format of rotated boxes, and "
+                "the other of upright ones. Convert them before they are wrapped."
+            )
+        return boxes
+
     def _check(self, given: np.ndarray, relative: bool) -> None:
         corners = self._corners
+        starts = given[:, :2] if self._format == "xyxy" else 0
         for wrong, problem in (
             (~np.isfinite(corners).all(1), "is not finite. Mend or remove that annotation"),
             (
-                (corners[:, 2:] < corners[:, :2]).any(1),
+                (given[:, 2:4] < starts).any(1) & (self._format != "xyxyxyxy"),
                 f"is inverted when read as {self._format}. Check Boxes(format=...)",
             ),
             (
@@ -122,7 +172,8 @@ class Boxes(Annotation):
         return self._view, self._stack, self._fields
 
     def _likeness(self) -> Hashable:
-        return Boxes, self._format, self._held_relative, self._relative, self._lone, self._clip
+        options = self._relative, self._lone, self._clip, self._min_visibility
+        return Boxes, self._format, self._held_relative, *options
 
     def _look(self) -> tuple[Any, ...]:
         return "boxes", self._format, bool(self._relative)
@@ -133,24 +184,48 @@ class Boxes(Annotation):
         return self._as_given(MovedBoxes(track), track.sizes)
 
     def _as_given(self, moved: MovedBoxes, sizes: np.ndarray) -> list[np.ndarray]:
-        boxes = moved.corners / (sizes[:, (1, 0, 1, 0)][moved.owners] if self._relative else 1)
-        if self._format != "xyxy":
-            boxes[:, 2:] -= boxes[:, :2]
-        if self._format == "cxcywh":
-            boxes[:, :2] += boxes[:, 2:] / 2
-        boxes = boxes.astype(np.float32)
+        corners = moved.corners
+        corners = scaled(corners, 1 / sizes[moved.owners, ::-1]) if self._relative else corners
+        boxes = from_corners(corners, self._format).astype(np.float32)
         return list(boxes) if self._lone else moved.split(boxes)
 
     def __repr__(self) -> str:
         return f"Boxes(<{len(self._corners)} as {self._format}>)"
 
 
-def _to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
-    if format == "xyxy":
+def _format(given: Any, relative: bool) -> str:
+    format = str(getattr(given, "value", given)).lower()
+    if format not in _FORMATS:
+        raise ValueError(f"format must be one of {tuple(_FORMATS)}, not {given!r}.")
+    if relative and _FORMATS[format] == 5:
+        raise Misuse(
+            f"{format} boxes cannot be relative, since their sides lie along neither the width nor "
+            'the height. Give them in pixels, or as "xyxyxyxy".'
+        )
+    return format
+
+
+def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
+    """As xyxy, or as xyxyxyxy if they are rotated."""
+    if format in ("xyxy", "xyxyxyxy"):
         return boxes
     with np.errstate(invalid="ignore"):
+        if _FORMATS[format] == 5:
+            return rotated.corners_of(boxes, centred=format == "cxcywhr")
         start = boxes[:, :2] - (boxes[:, 2:] / 2 if format == "cxcywh" else 0)
         return np.concatenate([start, start + boxes[:, 2:]], axis=1)
+
+
+_to_corners = to_corners
+
+
+def from_corners(corners: np.ndarray, format: str) -> np.ndarray:
+    if format in ("xyxy", "xyxyxyxy"):
+        return corners
+    if _FORMATS[format] == 5:
+        return rotated.with_angles(corners, centred=format == "cxcywhr")
+    start, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    return np.concatenate([start + sides / 2 if format == "cxcywh" else start, sides], axis=1)
 
 
 class Keypoints(Annotation):

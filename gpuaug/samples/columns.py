@@ -326,16 +326,18 @@ def _from_tv_tensor(tensor: Any, path: Path) -> Leaf:
         dtype = tensor.dtype if tensor.dtype.is_floating_point else torch.int64
         return Mask(tensor, dtype=dtype, channel_dim=tensor.ndim == 3)
     leaf: Boxes | Keypoints
-    if isinstance(tensor, tv.BoundingBoxes) and tensor.shape[-1] == 4:
+    if isinstance(tensor, tv.BoundingBoxes):
         leaf = Boxes(tensor, format=tensor.format)
-        if getattr(tensor, "clamping_mode", "soft") is None:
+        if (mode := getattr(tensor, "clamping_mode", "soft")) is None:
             warn_once(CLIPPED_ANYWAY)
+        elif mode == "hard" and leaf._is_rotated:
+            warn_once('Rotated boxes are clipped as under clamping_mode="soft", not "hard".')
     elif isinstance(tensor, tv.KeyPoints):
         leaf = Keypoints(tensor)
     else:
         raise Misuse(
-            f"{nest.describe(path)} is a video or a set of rotated boxes, which gpuaug cannot "
-            "transform. Give a list of gpuaug.Image, or the corners as gpuaug.Keypoints."
+            f"{nest.describe(path)} is a video, which gpuaug cannot transform. Give a list of "
+            "gpuaug.Image."
         )
     leaf._canvas = (tensor.canvas_size[0], tensor.canvas_size[1])
     return leaf

@@ -154,7 +154,7 @@ class Planner:
                 rows = list(map(_kept, picked(field.values, self._positions), keeps))
                 if key == "area":
                     gains = area_gains(
-                        moved.start, moved.corners, moved.owners, len(keeps), track.ops
+                        moved.start, moved.corners, moved.owners, track.start, track.ops
                     )
                     triples = zip(rows, moved.split(gains), track.leaves, keeps, strict=True)
                     rows = [
