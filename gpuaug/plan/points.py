@@ -71,7 +71,9 @@ def move_boxes(
     return np.concatenate([outlines.min(1), outlines.max(1)]).T.copy(), keep
 
 
-def area_gains(boxes: ndarray, moved: ndarray, owners: ndarray, sizes: ndarray, ops: Ops) -> ndarray:
+def area_gains(
+    boxes: ndarray, moved: ndarray, owners: ndarray, sizes: ndarray, ops: Ops
+) -> ndarray:
     """Each object's change of area: the geometry's scale, times the share left unclipped.
 
     `moved` is what became of `boxes`, in a table that began with `sizes`.
@@ -84,14 +86,13 @@ def area_gains(boxes: ndarray, moved: ndarray, owners: ndarray, sizes: ndarray, 
     if boxes.shape[1] == 8:
         return scale[owners] * shares_left(boxes, owners, sizes, ops)
     whole = _sides(mapped(boxes.T[_CORNERS], _forward(backward, owners))).prod(0)
-    left = (moved[:, 2] - moved[:, 0]) * (moved[:, 3] - moved[:, 1])
+    left = box_areas(moved)
     return scale[owners] * np.divide(left, whole, out=np.ones(len(boxes)), where=whole > left)
 
 
 def shares_left(boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops) -> ndarray:
     """How much of each box's area has stayed on every canvas. They are (N, 4) xyxy, or (N, 8)."""
-    outlines = boxes.T[_CORNERS] if boxes.shape[1] == 4 else boxes.reshape(-1, 4, 2).T.copy()
-    shares, none = np.ones(len(boxes)), np.zeros(len(boxes), bool)
+    outlines, shares, none = _outlines(boxes), np.ones(len(boxes)), np.zeros(len(boxes), bool)
     for rows, op, _, canvas in steps([(np.arange(len(sizes)), ClipBoxes()), *ops], owners, sizes):
         if type(op) is Warp or type(op) is Displace:
             outlines = stepped(outlines, owners, rows, op, len(sizes))
@@ -101,15 +102,21 @@ def shares_left(boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops) -> nd
     return shares
 
 
+def _outlines(boxes: ndarray) -> ndarray:
+    return boxes.T[_CORNERS] if boxes.shape[1] == 4 else boxes.reshape(-1, 4, 2).T.copy()
+
+
+def box_areas(boxes: ndarray) -> ndarray:
+    return abs(areas(_outlines(boxes)))
+
+
 def areas(outlines: ndarray) -> ndarray:
     """Each is positive if its points go round clockwise, as seen in a picture."""
     x, y = outlines - outlines[:, :1]
     return (x[:-1] * y[1:] - x[1:] * y[:-1]).sum(0) / 2
 
 
-def steps(
-    ops: Ops, owners: ndarray, sizes: ndarray
-) -> Iterator[tuple[Rows, Op, ndarray, ndarray]]:
+def steps(ops: Ops, owners: ndarray, sizes: ndarray) -> Iterator[tuple[Rows, Op, ndarray, ndarray]]:
     """Each operation on geometry, which shapes take it, and their (2, N) canvases after it."""
     extents = geometry.extent_of(sizes).T
     for rows, op in ops:

@@ -11,7 +11,7 @@ import numpy as np
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.plan import rotated
 from gpuaug.plan.geometry import Size
-from gpuaug.plan.points import TINY, move_boxes, move_points, shares_left
+from gpuaug.plan.points import TINY, box_areas, move_boxes, move_points, shares_left
 from gpuaug.samples.leaves import Leaf
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Track
@@ -97,8 +97,9 @@ class Boxes(Annotation):
     `clip=False`, boxes may reach or lie outside the canvas.
     """
 
-    # For steps that moved `_corners` themselves: how each object's area changed, and how much of
-    # it they left on the canvas.
+    # After steps that moved `_corners` themselves: which of the boxes given each one is, how its
+    # area changed, and how much of it they left on the canvas.
+    _origins: np.ndarray | None = None
     _area_gains: float | np.ndarray = 1.0
     _shares: float | np.ndarray = 1.0
 
@@ -149,6 +150,29 @@ class Boxes(Annotation):
                 "the other of upright ones. Convert them before they are wrapped."
             )
         return boxes
+
+    def _moved_to(
+        self, corners: np.ndarray, size: Size, before: MovedBoxes, origins: Any = slice(None)
+    ) -> Boxes:
+        """These boxes at `corners` on a canvas of `size`, where another library's step put them.
+
+        If it dropped or repeated some, `origins` says which of `before` each one is.
+        """
+        boxes, first, last = self._copy(), box_areas(before.start[origins]), box_areas(corners)
+        gains = np.divide(last, first, np.ones_like(last), where=first > 0)
+        boxes._area_gains = np.broadcast_to(self._area_gains, len(before.keep))[origins] * gains
+        boxes._shares = 1.0 if before.shares is None else before.shares[origins]
+        boxes._origins = self._rows_of(origins)
+        if not self._stack:
+            # torchvision flattens a box that has left the canvas against its side.
+            is_lost = ~before.keep[origins] | ((last <= 0) & (first > 0))
+            corners = np.where(is_lost[:, None], -1.0, corners)
+        boxes._corners = scaled(corners, 1 / np.flip(size)) if self._held_relative else corners
+        return boxes
+
+    def _rows_of(self, chosen: Any) -> np.ndarray:
+        """Which rows of the fields some of these boxes have."""
+        return (np.arange(len(self._corners)) if self._origins is None else self._origins)[chosen]
 
     def _check(self, given: np.ndarray, relative: bool) -> None:
         corners = self._corners

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,18 @@ import torch
 from numpy import ndarray
 
 from gpuaug._errors import Misuse, warn_once
+from gpuaug.codecs.types import Patch, Window
+from gpuaug.device import upload
 from gpuaug.plan.ops import DropSmallBoxes, Warp
 from gpuaug.plan.points import area_gains
 from gpuaug.plan.rows import common, picked
 from gpuaug.samples import nest, tags
-from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
+from gpuaug.samples.annotations import Annotation, Boxes, MovedBoxes
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.jobs import Job, share_decoding
 from gpuaug.samples.leaves import Image, Masks
-from gpuaug.samples.sources import SomeChannels
+from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import OpenFiles, Plan, Resolver, Track
 
 
@@ -104,10 +105,10 @@ class Planner:
                 kept |= self._settle_boxes(column, track, view)
         for column, track in zip(columns, tracks, strict=True):
             leaf, key, keeps = track.leaf, (column.path, view), kept.get(column)
-            if isinstance(leaf, Keypoints):
-                points = leaf._compute(track)
-                points = list(map(ndarray.__getitem__, points, keeps)) if keeps else points
-                self._store(key, map(torch.from_numpy, points))
+            if isinstance(leaf, Annotation) and not isinstance(leaf, Boxes):
+                values: list[Any] = leaf._compute(track)
+                values = list(map(_kept, values, keeps)) if keeps else values
+                self._store(key, [torch.from_numpy(x) if type(x) is ndarray else x for x in values])
             elif track.sources:
                 track = _kept_masks(track, keeps) if keeps and isinstance(leaf, Masks) else track
                 job = leaf._job(track, dtype, self._table.results)
@@ -145,13 +146,14 @@ class Planner:
             column.adopt_labels()
         moved = MovedBoxes(track)
         given, keeps = boxes._as_given(moved, track.sizes), moved.split(moved.keep)
+        picks = list(map(Boxes._rows_of, track.leaves, keeps))
         if not boxes._stack:
-            self._mind_strangers(column, keeps)
+            self._mind_strangers(column, picks)
             given = list(map(ndarray.__getitem__, given, keeps))
         self._store((column.path, view), map(torch.from_numpy, given))
         for key, field in column.fields:
             if field.leaf is None:
-                rows = list(map(_kept, picked(field.values, self._positions), keeps))
+                rows = list(map(_kept, picked(field.values, self._positions), picks))
                 if key == "area":
                     gains = area_gains(
                         moved.start, moved.corners, moved.owners, track.start, track.ops
@@ -162,12 +164,15 @@ class Planner:
                         for areas, gain, leaf, keep in triples
                     ]
                 self._store((field.path, view), rows)
-        return {field: keeps for _, field in column.fields}
+        return {field: picks for _, field in column.fields}
 
-    def _mind_strangers(self, boxes: Column, keeps: list[ndarray]) -> None:
+    def _mind_strangers(self, boxes: Column, picks: list[ndarray]) -> None:
         """No entry with a row for each box may be left behind when a box is dropped."""
-        pairs = zip(self._positions, keeps, strict=True)
-        drops = [(position, len(keep)) for position, keep in pairs if not keep.all()]
+        drops = [
+            (position, count)
+            for position, rows in zip(self._positions, picks, strict=True)
+            if len(rows) != (count := len(boxes.values[position]._corners))
+        ]
         dropped = f"a box of {nest.describe(boxes.path)} left the canvas and was dropped, but"
         for position, count in drops:
             if alike := [k for k, other in boxes.strangers if other.row_count(position) == count]:
@@ -190,23 +195,42 @@ class Planner:
             )
 
 
-def _kept(rows: Any, keep: ndarray) -> Any:
-    """The kept rows: a tensor if they are numbers, and else a list."""
+def _kept(rows: Any, picks: ndarray) -> Any:
+    """The rows `picks`: a tensor if they are numbers, and else a list."""
     if isinstance(rows, torch.Tensor):
-        return rows.as_subclass(torch.Tensor)[torch.from_numpy(keep)]
+        return rows.as_subclass(torch.Tensor)[_beside(rows, picks)]
     if not isinstance(rows, ndarray) and not len(rows):
         return torch.zeros(0, dtype=torch.int64)  # An empty list has no type; labels are usual.
     try:
         numbers = np.asarray(rows)
     except ValueError:  # Rows of unequal length, such as polygons.
-        return list(compress(rows, keep))
-    if numbers.dtype.kind not in "buif":
-        return list(compress(rows, keep))
-    return torch.from_numpy(numbers[keep])
+        return picked(rows, picks)
+    return torch.from_numpy(numbers[picks]) if numbers.dtype.kind in "buif" else picked(rows, picks)
 
 
-def _kept_masks(track: Track, keeps: list[ndarray]) -> Track:
-    def kept(source: Any, keep: ndarray) -> Any:
-        return source if keep.all() else SomeChannels(source, keep)
+def _beside(tensor: torch.Tensor, picks: ndarray) -> torch.Tensor:
+    return torch.from_numpy(picks) if tensor.is_cpu else upload(picks, np.int64, tensor.device)
 
-    return replace(track, sources=list(map(kept, track.sources, keeps)))
+
+def _kept_masks(track: Track, picks: list[ndarray]) -> Track:
+    def kept(source: Any, rows: ndarray) -> Any:
+        is_all = np.array_equal(rows, range(source.channels))
+        return source if is_all else _SomeChannels(source, rows)
+
+    return replace(track, sources=list(map(kept, track.sources, picks)))
+
+
+class _SomeChannels(InMemory):
+    """Another's pixels with only the channels `picks`, which are taken when they are needed."""
+
+    __slots__ = ("_picks", "_whole")
+
+    def __init__(self, whole: InMemory, picks: ndarray) -> None:
+        self._whole, self._picks, self.name, self.dtype = whole, picks, whole.name, whole.dtype
+        self.channels, self.header = len(picks), whole.header
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        patch = self._whole.patch(window)
+        if isinstance(pixels := patch.pixels, ndarray):
+            return patch._replace(pixels=pixels.take(self._picks, 2))
+        return patch._replace(pixels=pixels.index_select(2, _beside(pixels, self._picks)))
