@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from gpuaug._jit import helper, kernel
-from gpuaug.plan.passes import CUBIC, GAUSSIAN
+from gpuaug.plan.passes import CUBIC, GAUSSIAN, TRIANGLE
 
 
 @kernel
@@ -20,10 +20,7 @@ def filter_taps(
     Returns `first` (int32) and `weights` (float32).
     """
     width = max(abs(step), 1.0)
-    if code == GAUSSIAN:
-        radius = int(2 * (width - 1) + 0.5) + 1.0
-    else:
-        radius = width * (2.0 if code == CUBIC else 1.0)
+    radius = int(2 * (width - 1) + 0.5) + 1.0 if code == GAUSSIAN else width * code
     taps = min(math.ceil(2 * radius - 1e-9), limit)
     first = np.empty(count, np.int32)
     weights = np.empty((count, taps), np.float32)
@@ -35,8 +32,7 @@ def filter_taps(
             if code == GAUSSIAN:
                 weight = _mirrored_gaussian(low + k, centre, limit, (width - 1) / 2, radius - 1)
             else:
-                distance = abs(low + k + 0.5 - centre) / width
-                weight = _cubic(distance) if code == CUBIC else max(1 - distance, 0.0)
+                weight = _pillows(abs(low + k + 0.5 - centre) / width, code)
             weights[i, k] = weight
             total += weight
         share = np.float32(1 / total)
@@ -46,11 +42,19 @@ def filter_taps(
 
 
 @helper
-def _cubic(distance: float) -> float:
-    """Catmull-Rom, as in Pillow."""
-    if distance < 1:
+def _pillows(distance: float, code: int) -> float:
+    """A triangle, Catmull-Rom, or Lanczos with three lobes."""
+    if distance >= code:
+        return 0.0
+    if code == TRIANGLE:
+        return 1 - distance
+    if code == CUBIC and distance < 1:
         return (1.5 * distance - 2.5) * distance * distance + 1
-    return ((-0.5 * distance + 2.5) * distance - 4) * distance + 2 if distance < 2 else 0.0
+    if code == CUBIC:
+        return ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
+    third = max(distance, 1e-9) * (math.pi / 3)
+    sine = math.sin(third)  # sin(3x) follows from it.
+    return (1 - sine * sine * (4 / 3)) * (sine / third) ** 2
 
 
 @helper

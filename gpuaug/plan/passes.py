@@ -18,8 +18,9 @@ from gpuaug.plan.ops import PixelOp
 NEAREST_BIAS = 2.0**-12
 """Added to coordinates before `floor`, so that float error cannot break ties two ways."""
 
-FILTERS = (None, "bilinear", "bicubic", "gaussian")
-NO_FILTER, TRIANGLE, CUBIC, GAUSSIAN = range(4)
+FILTERS = (None, "bilinear", "bicubic", "lanczos", "gaussian")
+NO_FILTER, TRIANGLE, CUBIC, LANCZOS, GAUSSIAN = range(5)
+"""The code of each of Pillow's filters is also its radius, in output pixels."""
 SAMPLINGS = ("exact", "nearest", "bilinear", "bicubic")
 COPY, NEAREST, BILINEAR, BICUBIC = range(4)
 EDGES = ("edge", "reflect", "symmetric", "wrap")
@@ -70,8 +71,8 @@ class Passes:
        cut, and a negative step flips. Integer pixels may be rounded here. With no filter, the
        middle is the whole cut, perhaps flipped.
     3. Unless `sampling` is COPY, sample the middle at `matrix(output pixel centre)`, continuing it
-       beyond its sides by `edge`, to give `size`. Bicubic samples are clamped to [0, `ceiling`]
-       here and in slot 2, unless that is 0.
+       beyond its sides by `edge`, to give `size`. Bicubic and Lanczos samples are clamped to
+       [0, `ceiling`] here and in slot 2, unless that is 0.
     4. Make channel c `scale[c] * value + offset[c]`, where the value is `mix[c] @ pixel` if
        `mixed`, and else the pixel's own. Labels skip this.
     5. Paint the first `border_count` borders in order.
@@ -137,6 +138,10 @@ class Passes:
         shape = borders.shape[:-1]
         to_frame, bounds = borders[..., :BOUNDS], borders[..., BOUNDS:FILL]
         return to_frame.reshape(*shape, 3, 3), bounds.reshape(*shape, 2, 2), borders[..., FILL:]
+
+    def overshoots(self) -> ndarray:
+        """Which have a filter with negative weights, and so a middle that is clamped."""
+        return (self.filter == CUBIC) | (self.filter == LANCZOS)
 
     def is_affine(self) -> ndarray:
         """Which have no perspective, in their own matrix or in a border's."""
@@ -220,7 +225,7 @@ _REDUCTIONS = np.array([2, 4, 8])
 
 def coarsest_reductions(passes: Passes) -> ndarray:
     """By how much (1, 2, 4 or 8) a decoder may shrink each pass's input."""
-    can_reduce = (passes.filter == TRIANGLE) | (passes.filter == CUBIC)
+    can_reduce = (passes.filter != NO_FILTER) & (passes.filter != GAUSSIAN)
     spare = np.minimum(*abs(passes.step).T) * can_reduce / _SHRINK_LEFT_TO_FILTER
     return 1 << _REDUCTIONS.searchsorted(spare, "right")
 

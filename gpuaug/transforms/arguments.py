@@ -19,6 +19,7 @@ class InterpolationMode(enum.Enum):
     NEAREST_EXACT = "nearest-exact"
     BILINEAR = "bilinear"
     BICUBIC = "bicubic"
+    LANCZOS = "lanczos"
 
 
 BILINEAR = InterpolationMode.BILINEAR
@@ -36,11 +37,21 @@ _INTERPOLATIONS: dict[Any, Interpolation] = {
 def sampling(
     interpolation: Any, antialias: bool | None = True
 ) -> tuple[Interpolation, Filter | None]:
-    """The `interpolation` and `antialias` of a `Warp`."""
+    """The `interpolation` and `antialias` of a resize's `Warp`. Lanczos always antialiases."""
+    if getattr(interpolation, "value", interpolation) in ("lanczos", 1):
+        return "bicubic", "lanczos"
+    return warp_sampling(interpolation, antialias)
+
+
+def warp_sampling(
+    interpolation: Any, antialias: bool | None = True
+) -> tuple[Interpolation, Filter | None]:
+    """The same for a rotation or other warp, which has no Lanczos filter, as in Pillow."""
     name = _INTERPOLATIONS.get(getattr(interpolation, "value", interpolation))
     if name is None:
         raise ValueError(
-            f"interpolation {interpolation!r} is not supported. Use NEAREST, BILINEAR or BICUBIC."
+            f"interpolation {interpolation!r} is not supported. Use NEAREST, BILINEAR or BICUBIC, "
+            "or LANCZOS for a resize."
         )
     if antialias is not False and (name == "bilinear" or name == "bicubic"):
         return name, name

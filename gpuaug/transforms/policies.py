@@ -48,7 +48,7 @@ class _Policy(Transform):
     _bits_lost: ClassVar[int] = 4
 
     def __init__(self, interpolation: InterpolationMode | int, fill: FillArgument) -> None:
-        self._sampling, self._fill = arguments.sampling(interpolation), arguments.fill(fill)
+        self._sampling, self._fill = arguments.warp_sampling(interpolation), arguments.fill(fill)
 
     def _shifts(self, sizes: ndarray) -> ndarray:
         return 150 / 331 * sizes[:, ::-1]

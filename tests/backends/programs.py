@@ -12,7 +12,7 @@ from gpuaug.plan import geometry
 from gpuaug.plan import ops as operations
 from gpuaug.plan.fuse import fuse_images, fuse_maps, peak_of
 from gpuaug.plan.ops import Colour, Displace, Fill, Warp
-from gpuaug.plan.passes import Programs
+from gpuaug.plan.passes import FILTERS, Programs
 from gpuaug.plan.rows import objects
 from gpuaug.plan.steps.tones import Quantize
 from gpuaug.samples.jobs import Job, Results
@@ -89,7 +89,7 @@ def orientation(code, size):
 
 
 def resize(size, to, filter="bilinear"):
-    interpolation = "bicubic" if filter == "bicubic" else "bilinear"
+    interpolation = "bicubic" if filter in ("bicubic", "lanczos") else "bilinear"
     return warp((size[1] / to[1], 0, 0, 0, size[0] / to[0], 0), to, interpolation, filter)
 
 
@@ -110,7 +110,7 @@ def random_op(rng, kind, size, plain):
     if kind == "flip":
         return orientation(int(rng.integers(2, 9)), size)
     if kind == "resize":
-        filter = "bilinear" if plain else str(rng.choice(["bilinear", "bicubic", "gaussian"]))
+        filter = "bilinear" if plain else str(rng.choice(FILTERS[1:]))
         return resize(size, tuple(rng.integers(8, 60, 2).tolist()), filter)
     if kind == "pad":
         return warp((1, 0, -3, 0, 1, -2), (height + 5, width + 4), fill=FILL)

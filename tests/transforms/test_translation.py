@@ -145,7 +145,7 @@ PIPELINES = {
     "back to pil": lambda: v1.Compose(
         [v1.ToTensor(), v1.ToPILImage(), mirror_a_pil_image, v1.ToTensor()]
     ),
-    "lanczos": lambda: v1.Compose([v1.Resize(20, v1.InterpolationMode.LANCZOS), v1.ToTensor()]),
+    "hamming": lambda: v1.Compose([v1.Resize(20, v1.InterpolationMode.HAMMING), v1.ToTensor()]),
 }
 
 

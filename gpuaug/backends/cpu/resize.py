@@ -18,7 +18,7 @@ from gpuaug.backends.cpu.layout import (
     zero_quad,
 )
 from gpuaug.backends.taps import filter_taps
-from gpuaug.plan.passes import FILTER, MIDDLE, ORIGIN, STEP
+from gpuaug.plan.passes import CEILING, CUBIC, FILTER, LANCZOS, MIDDLE, ORIGIN, STEP
 
 _F32 = np.float32(0)
 # Rows that cross the horizontal filter together, sharing its weights and loop.
@@ -40,6 +40,10 @@ def resize(source: Pixels, packed: Packed, middle: np.ndarray, like: Any) -> Pix
     tall = np.empty((_BAND, source.width * channels + 4), np.float32)
     wide = np.empty((_BAND, width * channels + 4), np.float32)
     _resize_bands(source, target, rows[0], rows[1], columns[0], columns[1], tall, wide, like)
+    if item > 1 and packed[CEILING] and code in (CUBIC, LANCZOS):  # uint8 saturates by itself.
+        ceiling = np.float32(packed[CEILING])
+        for i in range(height * width * channels):
+            middle[i] = min(max(middle[i], _F32), ceiling)
     return target
 
 

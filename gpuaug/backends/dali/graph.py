@@ -15,7 +15,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from gpuaug._machine import cores_of_this_rank
 from gpuaug.plan import geometry
-from gpuaug.plan.passes import BICUBIC, BILINEAR, CUBIC, EDGE, GAUSSIAN
+from gpuaug.plan.passes import BICUBIC, BILINEAR, EDGE, GAUSSIAN
 from gpuaug.samples.jobs import Job
 
 # Beyond this, more threads only cost memory: each takes 16 MiB of the device's and of the host's.
@@ -161,6 +161,9 @@ _LARGEST_MEAN = 2.0**14
 # Where a filter overhangs the cut, DALI repeats the edge and Pillow leaves those taps out. That
 # changes the outermost pixels by a few levels, which in a tiny picture are most of it.
 _SMALLEST_MIDDLE = 16
+_FILTERS = np.array(
+    [*[types.INTERP_LINEAR] * 2, types.INTERP_CUBIC, types.INTERP_LANCZOS3], dtype=np.int32
+)
 
 
 def can_resample(job: Job) -> ndarray:
@@ -191,13 +194,12 @@ def feeds(variant: Variant, job: Job) -> dict[str, Any]:
     if variant.reach != "cut":
         origin, channels = first.origin[:, ::-1], int(first.outputs[0])
         scale, offset = first.scale[:, :channels], first.offset[:, :channels]
-        filters = np.where(first.filter == CUBIC, int(types.INTERP_CUBIC), int(types.INTERP_LINEAR))
         inputs |= {
             "region_start": origin,
             "region_end": origin + first.step[:, ::-1] * first.middle,
         }
         inputs |= {"middle": first.middle, "mean": -offset / scale, "std": 1 / scale}
-        inputs["filter"] = filters.astype(np.int32)
+        inputs["filter"] = _FILTERS[first.filter.astype(int)]
     if variant.reach == "warp":
         inputs |= {"matrix": first.matrix[:, :2], "size": first.size}
     return {

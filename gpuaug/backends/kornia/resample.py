@@ -16,7 +16,7 @@ from gpuaug.backends.taps import filter_taps
 from gpuaug.device import upload, upload_all
 from gpuaug.plan import geometry, sampling
 from gpuaug.plan.geometry import BITS, FAR, HORIZON, OUTWARD, fixed
-from gpuaug.plan.passes import CUBIC, EDGES, NEAREST, NEAREST_BIAS, SAMPLINGS, Passes
+from gpuaug.plan.passes import EDGES, NEAREST, NEAREST_BIAS, SAMPLINGS, Passes
 
 
 def middles(pictures: Sequence[Tensor], passes: Passes) -> list[Tensor]:
@@ -32,9 +32,7 @@ def middles(pictures: Sequence[Tensor], passes: Passes) -> list[Tensor]:
         return [(cut.flip(axes) if axes else cut).permute(2, 0, 1) for cut, axes in pairs]
     tables = [table for at, cut in enumerate(cuts) for table in _tables(passes[at], cut.shape)]
     on_device, results = iter(upload_all(tables, pictures[0].device)), []
-    for cut, ceiling in zip(
-        cuts, (passes.ceiling * (passes.filter == CUBIC)).tolist(), strict=True
-    ):
+    for cut, ceiling in zip(cuts, (passes.ceiling * passes.overshoots()).tolist(), strict=True):
         rows = _weighted_rows(cut, *islice(on_device, 3))
         middle = _weighted_rows(rows.transpose(0, 1), *islice(on_device, 3)).permute(2, 1, 0)
         results.append(middle.clamp_(0, ceiling) if ceiling else middle)

@@ -18,13 +18,13 @@ from gpuaug.plan.geometry import fixed
 from gpuaug.plan.passes import (
     BICUBIC,
     BILINEAR,
-    CUBIC,
     FILTER,
     GAUSSIAN,
     HEIGHT,
     ORIGIN,
     SOURCE,
     TARGET,
+    TRIANGLE,
     WIDTH,
     WINDOW,
     WRAP,
@@ -53,8 +53,8 @@ def takes_passes(job: Job, passes: Passes, stored: Sequence[Any]) -> ndarray:
     types = (*STORED_TYPES, torch.int64) if job.programs.labels else STORED_TYPES
     fits = np.array([dtype in types for dtype in stored]) & (len(job) <= MOST_GRID_ROWS)
     fits &= (passes.edge != WRAP) & (passes.sampling != BICUBIC) & (passes.filter != GAUSSIAN)
-    # A bicubic middle is clamped, which cannot happen between two filters joined into one.
-    fits &= (passes.filter != CUBIC) | (passes.sampling != BILINEAR)
+    # A middle cannot be clamped between two filters joined into one.
+    fits &= ~passes.overshoots() | (passes.sampling != BILINEAR)
     fits &= abs(passes.step).max(1) <= _LARGEST_SHRINK
     if job.programs.labels:
         return fits & (job.dtype in LABEL_TYPES)
@@ -99,13 +99,13 @@ class Round:
         job, stored = self._job, [picture.dtype for picture in picked(self._pictures, at)]
         passes = job.programs.passes[at, self._stage]
         fits = takes_passes(job, passes, stored)
-        traits = np.column_stack([passes.inputs, passes.outputs, passes.filter == CUBIC])
+        traits = np.column_stack([passes.inputs, passes.outputs, passes.filter.clip(TRIANGLE)])
         kinds = zip(fits.tolist(), stored, *traits.astype(int).T.tolist(), strict=True)
-        for (is_taken, dtype, inputs, outputs, cubic), alike in groups(kinds).items():
+        for (is_taken, dtype, inputs, outputs, radius), alike in groups(kinds).items():
             if is_taken and job.programs.labels:
                 self._add_passes("kernels.labels", at[alike], passes[alike], dtype)
             elif is_taken:
-                variant = dtype, inputs, outputs, bool(cubic)
+                variant = dtype, inputs, outputs, radius
                 self._add_passes("kernels.images", at[alike], passes[alike], *variant)
         return at[~fits]
 

@@ -7,6 +7,7 @@ become float32 only as distances of a few pixels, so a large image is as exact a
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from types import ModuleType
 
@@ -29,10 +30,10 @@ ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = _constants("ROW_STRIDE PIXEL_STRIDE C
 SOURCE, TARGET, WINDOW, MIDDLE, ORIGIN, STEP = _constants("SOURCE TARGET WINDOW MIDDLE ORIGIN STEP")
 MATRIX, FILTER, SAMPLING, NEAREST, CEILING = _constants("MATRIX FILTER SAMPLING NEAREST CEILING")
 MIXED, CAPACITY, TAIL, THEN = _constants("MIXED CAPACITY TAIL THEN")
-EDGE_MODE, EDGE, SYMMETRIC = _constants("EDGE_MODE EDGE SYMMETRIC")
+EDGE_MODE, EDGE, SYMMETRIC, CUBIC, LANCZOS = _constants("EDGE_MODE EDGE SYMMETRIC CUBIC LANCZOS")
 BORDER_COUNT, FIRST_BORDER, BOUNDS, FILL = _constants("BORDER_COUNT FIRST_BORDER BOUNDS FILL")
 
-BITS = tl.constexpr(geometry.BITS)
+BITS, PI = tl.constexpr(geometry.BITS), tl.constexpr(math.pi)
 HALF = tl.constexpr(1 << geometry.BITS - 1)
 NEAREST_BIAS = tl.constexpr(int(passes.NEAREST_BIAS * 2**geometry.BITS))
 TILE_WIDTH, HORIZON = tl.constexpr(_TILE_WIDTH), tl.constexpr(geometry.HORIZON)
@@ -133,9 +134,14 @@ def _middle_pixel(
 
 
 @triton.jit
-def _filter(offset: tl.tensor, narrowing: tl.tensor, BICUBIC: tl.constexpr) -> tl.tensor:
+def _filter(offset: tl.tensor, narrowing: tl.tensor, RADIUS: tl.constexpr) -> tl.tensor:
     distance = tl.abs(offset) * narrowing
-    if BICUBIC:
+    if RADIUS == LANCZOS:
+        square, sinc = distance * distance * (PI * PI / 9), 1.0
+        for n in tl.static_range(14, 0, -2):  # Taylor's series, since tl.sin brings in float64.
+            sinc = 1 - square * sinc * (1 / (n * (n + 1)))
+        weight = tl.where(distance < 3, (1 - square * sinc * sinc * (4 / 3)) * sinc * sinc, 0.0)
+    elif RADIUS == CUBIC:
         near = (1.5 * distance - 2.5) * distance * distance + 1
         far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
         weight = tl.where(distance < 1, near, tl.where(distance < 2, far, 0.0))
@@ -150,7 +156,7 @@ def _taps(
     AXIS: tl.constexpr,
     position: tl.tensor,
     nearest: tl.tensor,
-    BICUBIC: tl.constexpr,
+    RADIUS: tl.constexpr,
 ) -> tl.tuple:
     """One axis of a sample of the middle, as weights on a run of the cut's pixels.
 
@@ -162,7 +168,7 @@ def _taps(
     centre, share = _middle_pixel(record, AXIS, position, nearest)
     other = _clamped(tl.where(nearest, centre, centre + step), 0, limit)
     centre = _clamped(centre, 0, limit)
-    radius = tl.maximum(tl.abs(step), 2 * HALF) * (2 if BICUBIC else 1)
+    radius = tl.maximum(tl.abs(step), 2 * HALF) * RADIUS
     span = tl.where(nearest, 2 * radius, 2 * radius + tl.abs(step))
     count = ((span - 1) >> BITS).to(tl.int32) + (count_at(record + FILTER) != 0).to(tl.int32)
     start = (tl.minimum(centre, other) - radius + HALF) >> BITS
@@ -174,18 +180,18 @@ def _taps(
     k = 0
     while k < count:
         in_cut = (first + k >= 0) & (first + k < size)
-        total += tl.where(in_cut, _filter(offset + k, narrowing, BICUBIC), 0.0)
-        other_total += tl.where(in_cut, _filter(other_offset + k, narrowing, BICUBIC), 0.0)
+        total += tl.where(in_cut, _filter(offset + k, narrowing, RADIUS), 0.0)
+        other_total += tl.where(in_cut, _filter(other_offset + k, narrowing, RADIUS), 0.0)
         k += 1
     gain, other_gain = (1 - share) / total, share / tl.maximum(other_total, 0.001)
     return first, count, size, (narrowing, offset, gain, other_offset, other_gain)
 
 
 @triton.jit
-def _weight(terms: tl.tuple, k: tl.tensor, BICUBIC: tl.constexpr) -> tl.tensor:
+def _weight(terms: tl.tuple, k: tl.tensor, RADIUS: tl.constexpr) -> tl.tensor:
     narrowing, offset, gain, other_offset, other_gain = terms
-    weight = gain * _filter(offset + k, narrowing, BICUBIC)
-    return weight + other_gain * _filter(other_offset + k, narrowing, BICUBIC)
+    weight = gain * _filter(offset + k, narrowing, RADIUS)
+    return weight + other_gain * _filter(other_offset + k, narrowing, RADIUS)
 
 
 @triton.jit
@@ -205,13 +211,13 @@ def _sampled(
     exists: tl.tensor,
     STORED: tl.constexpr,
     INPUTS: tl.constexpr,
-    BICUBIC: tl.constexpr,
+    RADIUS: tl.constexpr,
 ) -> tl.tuple:
     """Slots 1 to 3, as three planes, of which those beyond `INPUTS` are zero."""
     nearest = count_at(record + SAMPLING) <= NEAREST
     u, v = _mapped(record + MATRIX, reals + MATRIX, x, y)
-    left, columns, width, across = _taps(record, 0, u, nearest, BICUBIC)
-    top, rows, height, down = _taps(record, 1, v, nearest, BICUBIC)
+    left, columns, width, across = _taps(record, 0, u, nearest, RADIUS)
+    top, rows, height, down = _taps(record, 1, v, nearest, RADIUS)
     row = _source(record, left, top)
     row_stride = tl.load(record + SOURCE + ROW_STRIDE)
     plane = tl.load(record + SOURCE + CHANNEL_STRIDE)
@@ -220,12 +226,12 @@ def _sampled(
     green, blue = red, red
     j = 0
     while j < rows:
-        row_weight = _weight(down, j, BICUBIC)
+        row_weight = _weight(down, j, RADIUS)
         row_in_cut = exists & (top + j >= 0) & (top + j < height)
         k, pixel = 0, row
         while k < columns:
             in_cut = row_in_cut & (left + k >= 0) & (left + k < width)
-            weight = tl.where(in_cut, row_weight * _weight(across, k, BICUBIC), 0.0)
+            weight = tl.where(in_cut, row_weight * _weight(across, k, RADIUS), 0.0)
             red += _weighted(pixel, weight, STORED)
             if INPUTS == 3:
                 green += _weighted(pixel + plane, weight, STORED)
@@ -272,14 +278,14 @@ def images(
     STORED: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    BICUBIC: tl.constexpr,
+    RADIUS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Passes of `length` fields for one or three channels. One with a THEN writes float32."""
     record, reals = whole + tl.program_id(1) * length, real + tl.program_id(1) * length
     x, y, exists = tile_of(record, TILE)
-    r, g, b = _sampled(record, reals, x, y, exists, STORED, INPUTS, BICUBIC)
-    if BICUBIC:
+    r, g, b = _sampled(record, reals, x, y, exists, STORED, INPUTS, RADIUS)
+    if RADIUS >= CUBIC:
         most = tl.load(reals + CEILING)
         if most > 0:
             r, g, b = _clamped(r, 0.0, most), _clamped(g, 0.0, most), _clamped(b, 0.0, most)

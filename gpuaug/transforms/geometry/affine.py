@@ -49,7 +49,7 @@ class Geometric(Transform):
         fill: FillArgument = 0,
         padding_mode: str = "constant",
     ) -> None:
-        self._sampling = arguments.sampling(interpolation)
+        self._sampling = arguments.warp_sampling(interpolation)
         self._fill, self._edge = arguments.fill(fill), arguments.edge(padding_mode)
 
     def matrix(self, size: tuple[int, int], rng: np.random.Generator) -> object:
@@ -243,7 +243,7 @@ class ElasticTransform(Transform):
                 "must not be negative."
             )
         self.alpha, self.sigma = (alphas[0], alphas[-1]), (sigmas[0], sigmas[-1])
-        self._interpolation = arguments.sampling(interpolation)[0]
+        self._interpolation = arguments.warp_sampling(interpolation)[0]
         self._fill = arguments.fill(fill)
 
     def _extend(self, plan: Plan) -> None:

@@ -52,7 +52,7 @@ def test_kernels_compile(turn):
     from gpuaug.transforms.mixing import kernel
 
     capability = (75, 80, 89, 90)[turn]
-    options = [(3, 3, False), (3, 1, True), (1, 3, False), (3, 3, True)]
+    options = [(3, 3, 1), (3, 1, 2), (1, 3, 1), (3, 3, 3)]
     stored = itertools.islice(itertools.cycle(launch.STORED_TYPES), 4 * turn, None)
     rotated = itertools.islice(itertools.cycle(options), turn, None)
     for dtype, source, values in zip(launch.IMAGE_TYPES, stored, rotated, strict=False):
