@@ -48,6 +48,7 @@ from gpuaug.transforms.geometry.crops import (
 from gpuaug.transforms.geometry.sizing import (
     Letterbox,
     Pad,
+    PadToSize,
     RandomResize,
     RandomShortestSize,
     RandomZoomOut,
@@ -85,6 +86,7 @@ __all__ = [
     "Normalize",
     "PILToTensor",
     "Pad",
+    "PadToSize",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",

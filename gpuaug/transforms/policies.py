@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from gpuaug.plan.geometry import pairs
-from gpuaug.plan.ops import PixelOp
+from gpuaug.plan.ops import Fill, PixelOp
 from gpuaug.plan.steps.channels import BRIGHTNESS, CONTRAST, SATURATION, Jitter
 from gpuaug.plan.steps.filters import Sharpen
 from gpuaug.plan.steps.tones import Autocontrast, Equalize, Invert, Posterize, Solarize
@@ -57,35 +57,50 @@ class _Policy(Transform):
         """Record one of `STEPS` for each row, at a strength from 0 to 1, in a random direction."""
         is_signed = (steps > 0) & (steps <= _SHARPNESS)
         strengths[is_signed] *= np.where(plan.where(is_signed).random() < 0.5, -1, 1)
-        if moving := plan.where(moves := (steps > 0) & (steps <= _ROTATE)):
-            backward = self._backward(steps[moves], strengths[moves], moving.sizes)
-            warps.warp(moving, backward, moving.sizes, self._sampling, self._fill, "constant")
-        # The three blends are one operation.
-        kinds = np.where((steps >= _FIRST_BLEND) & (steps < _SHARPNESS), _FIRST_BLEND, steps)
-        for kind in sorted(set(kinds[steps >= _FIRST_BLEND].tolist())):
-            takes = kinds == kind
-            plan.where(takes).add(self._pixel_op(kind, steps[takes], strengths[takes]))
+        across, down = np.trunc(strengths * self._shifts(plan.sizes).T)
+        by_step = [
+            strengths, *[strengths * self._shear] * 2, across, down, strengths * self._degrees,
+            *[1 + strengths * self._blend] * 4, np.rint(8 - strengths * self._bits_lost),
+            1 - strengths,
+        ]  # fmt: skip
+        amounts = np.choose(steps, by_step, mode="clip")
+        record_steps(plan, steps, amounts, self._sampling, self._fill)
 
-    def _backward(self, steps: ndarray, strengths: ndarray, sizes: ndarray) -> ndarray:
-        shear_x, shear_y, across, down, turn = strengths * (steps == np.arange(1, 6)[:, None])
-        along_x, along_y = np.degrees(np.arctan(np.multiply((shear_x, shear_y), self._shear)))
-        return warps.affine_backward(
-            sizes,
-            angle=-turn * self._degrees,
-            translate=np.trunc(pairs(across, down) * self._shifts(sizes)),
-            shear=(along_x, along_y),
-            center=sizes[:, ::-1] / 2 * (steps > _SHEAR_Y)[:, None],
-        )
 
-    def _pixel_op(self, kind: int, steps: ndarray, strengths: ndarray) -> PixelOp:
-        factors = 1 + strengths * self._blend
-        if kind == _FIRST_BLEND:
-            return Jitter(_BLENDS[steps - _FIRST_BLEND, None], factors[:, None])
-        if kind == _SHARPNESS:
-            return Sharpen(factors)
-        if kind == _POSTERIZE:
-            return Posterize(np.rint(8 - strengths * self._bits_lost).astype(int))
-        return Solarize(1 - strengths, True) if kind == _SOLARIZE else _PLAIN[STEPS[kind]]
+def record_steps(
+    plan: Plan, steps: ndarray, amounts: ndarray, sampling: warps.Sampling, fill: Fill
+) -> None:
+    """Record one of `STEPS` for each row.
+
+    Its amount is a slope, pixels, degrees, a factor, the bits to keep or a share of white.
+    """
+    if moving := plan.where(moves := (steps > 0) & (steps <= _ROTATE)):
+        backward = _backward(steps[moves], amounts[moves], moving.sizes)
+        warps.warp(moving, backward, moving.sizes, sampling, fill, "constant")
+    # The three blends are one operation.
+    kinds = np.where((steps >= _FIRST_BLEND) & (steps < _SHARPNESS), _FIRST_BLEND, steps)
+    for kind in sorted(set(kinds[steps >= _FIRST_BLEND].tolist())):
+        takes = kinds == kind
+        plan.where(takes).add(_pixel_op(kind, steps[takes], amounts[takes]))
+
+
+def _backward(steps: ndarray, amounts: ndarray, sizes: ndarray) -> ndarray:
+    shear_x, shear_y, across, down, turn = amounts * (steps == np.arange(1, 6)[:, None])
+    along_x, along_y = np.degrees(np.arctan((shear_x, shear_y)))
+    centres = sizes[:, ::-1] / 2 * (steps > _SHEAR_Y)[:, None]
+    return warps.affine_backward(
+        sizes, angle=-turn, translate=pairs(across, down), shear=(along_x, along_y), center=centres
+    )
+
+
+def _pixel_op(kind: int, steps: ndarray, amounts: ndarray) -> PixelOp:
+    if kind == _FIRST_BLEND:
+        return Jitter(_BLENDS[steps - _FIRST_BLEND, None], amounts[:, None])
+    if kind == _SHARPNESS:
+        return Sharpen(amounts)
+    if kind == _POSTERIZE:
+        return Posterize(amounts.astype(int))
+    return Solarize(amounts, True) if kind == _SOLARIZE else _PLAIN[STEPS[kind]]
 
 
 class RandAugment(_Policy):

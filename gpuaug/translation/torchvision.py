@@ -95,8 +95,7 @@ class _ConvertBoxes(Transform):
     def _extend(self, plan: Plan) -> None:
         for track in plan.tracks:
             for row in plan.rows if isinstance(track.leaf, Boxes) else ():
-                track.leaves[row] = boxes = track.leaves[row]._copy()
-                boxes._format = self.format
+                track.leaves[row] = track.leaves[row]._in_format(self.format)
 
 
 STEPS: dict[str, Callable[[Any], Transform]] = {
