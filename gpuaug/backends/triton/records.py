@@ -11,11 +11,12 @@ from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.passes import WINDOW
 from gpuaug.plan.steps import channels, filters, noise, tones
 
-CODE, PARAMETERS, LENGTH = WINDOW, WINDOW + 1, WINDOW + 13
+CODE, PARAMETERS, LENGTH = WINDOW, WINDOW + 1, WINDOW + 14
 STATISTICS = 3 * 256
 """Room for what a reduction finds of a picture: at most a table for each channel."""
 
-MIX, JITTER, STAIRCASE, SOLARIZE, STRETCH, EQUALIZE, GAMMA, BLUR, SHARPEN, NOISE, ERASE = range(11)
+MIX, JITTER, HSV = range(3)
+STAIRCASE, SOLARIZE, STRETCH, EQUALIZE, LEVELS, GAMMA, BLUR, SHARPEN, NOISE, ERASE = range(3, 13)
 _EVERYWHERE = 0, 0, 2**31, 2**31
 # Beyond this many deviations, a blur's taps are too small for float32.
 _BLUR_REACH = 6.1
@@ -39,7 +40,14 @@ def _fields(step: PixelOp, inputs: int) -> tuple[Any, ...] | None:
         case tones.Posterize():
             return STAIRCASE, *step.staircase(step.bits)
         case tones.Solarize():
-            return SOLARIZE, step.thresholds
+            return (
+                SOLARIZE,
+                step.thresholds,
+                *(() if step.additions is None else (1, step.additions)),
+            )
+        case tones.Levels(by_mean=False):
+            lines = np.broadcast_arrays(step.scales, step.offsets, np.empty(inputs))[:2]
+            return LEVELS, *np.stack(lines, 2).reshape(-1, 2 * inputs).T
         case tones.Gamma():
             return GAMMA, *step.curve
         case tones.Autocontrast():
@@ -51,24 +59,29 @@ def _fields(step: PixelOp, inputs: int) -> tuple[Any, ...] | None:
         case filters.Blur():
             # The radius down, which `first_halves` swaps for the one across.
             reach = np.floor(_BLUR_REACH * step.sigmas)
+            reach = reach if step.radii is None else np.minimum(reach, step.radii)
             down, across = (np.minimum(side // 2, reach) for side in (step.height, step.width))
-            return BLUR, down, 1, -0.5 / np.maximum(step.sigmas, 0.01) ** 2, across
+            return (
+                BLUR,
+                down,
+                1,
+                -0.5 / np.maximum(step.sigmas, 0.01) ** 2,
+                across,
+                step.repeats_edge,
+            )
         case channels.Jitter():
             spare = (0, 0), (0, 4 - step.kinds.shape[1])
             kinds = np.pad(step.kinds, spare, constant_values=channels.IDLE)
             is_contrast = kinds == channels.CONTRAST
             before_contrast = np.where(is_contrast.any(1), is_contrast.argmax(1), -1)
             return JITTER, *kinds.T, *np.pad(step.factors, spare).T, before_contrast
+        case channels.ShiftHsv():
+            # The turn of hue, which comes last, is laid out as a jitter's first adjustment.
+            return HSV, channels.HUE, *[channels.IDLE] * 3, *step.shifts.T, 0, -1
         case noise.Noise():
-            return (
-                NOISE,
-                *noise.keys(step.seeds),
-                *[step.mean] * 3,
-                step.sigma,
-                step.clip,
-                *_EVERYWHERE,
-            )
-        case noise.Erase():
+            paint = *[step.mean] * 3, step.sigma, step.clip
+            return NOISE, *noise.keys(step.seeds), *paint, *_EVERYWHERE, step.shared, step.levels
+        case noise.Erase(uniform=False, solid=False) if step.windows.ndim == 2:
             paint = (0, 0, 0, 1) if step.values is None else (*np.resize(step.values, 3), 0)
             return ERASE, *noise.keys(step.seeds), *paint, step.clip, *step.windows.T
         case tones.Invert() | channels.Grey() | channels.Shuffle():

@@ -25,9 +25,8 @@ from gpuaug.backends.triton.kernels import (
 from gpuaug.plan.steps import channels, noise, tones
 
 CODE, PARAMETERS, STATISTICS = constants(records, "CODE PARAMETERS STATISTICS")
-MIX, JITTER, STAIRCASE, SOLARIZE, STRETCH, GAMMA = constants(
-    records, "MIX JITTER STAIRCASE SOLARIZE STRETCH GAMMA"
-)
+MIX, JITTER, HSV, LEVELS, GAMMA = constants(records, "MIX JITTER HSV LEVELS GAMMA")
+STAIRCASE, SOLARIZE, STRETCH = constants(records, "STAIRCASE SOLARIZE STRETCH")
 EQUALIZE, BLUR, SHARPEN, NOISE, ERASE = constants(records, "EQUALIZE BLUR SHARPEN NOISE ERASE")
 CONTRAST, SATURATION, HUE, IDLE = constants(channels, "CONTRAST SATURATION HUE IDLE")
 RED, GREEN, BLUE = map(tl.constexpr, channels.LUMA)
@@ -93,6 +92,18 @@ def _jittered(
 
 
 @triton.jit
+def _shifted(shifts: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """In saturation and value."""
+    r, g = _up_to(tl.floor(r * 255 + 0.5), 255.0), _up_to(tl.floor(g * 255 + 0.5), 255.0)
+    b = _up_to(tl.floor(b * 255 + 0.5), 255.0)
+    most, least = tl.maximum(tl.maximum(r, g), b), tl.minimum(tl.minimum(r, g), b)
+    saturation = _up_to((most - least) / tl.maximum(most, 1.0) + tl.load(shifts), 1.0)
+    top = _up_to(most / 255 + tl.load(shifts + 1), 1.0)
+    gain = top * saturation / tl.maximum(most - least, 1.0)
+    return top + (r - most) * gain, top + (g - most) * gain, top + (b - most) * gain
+
+
+@triton.jit
 def _share_of(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
     return tl.where(tl.load(weight) == 0, 0.0, tl.load(weight) * value)
 
@@ -109,8 +120,10 @@ def _level(given: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _reflected(position: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return length - 1 - tl.abs(length - 1 - tl.abs(position))
+def _inside(position: tl.tensor, length: tl.tensor, repeats_edge: tl.tensor) -> tl.tensor:
+    folded = tl.abs(length - 1 - tl.abs(position) % tl.maximum(2 * length - 2, 1))
+    nearest = tl.minimum(tl.maximum(position, 0), length - 1)
+    return tl.where(repeats_edge, nearest, length - 1 - folded)
 
 
 @triton.jit
@@ -118,12 +131,13 @@ def _blurred(
     record: tl.tensor, given: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
     """Along one axis."""
-    radius, down = count_at(record + PARAMETERS), count_at(record + PARAMETERS + 1)
-    height, width = count_at(record + SOURCE + HEIGHT), count_at(record + SOURCE + WIDTH)
+    radius, down = count_at(record + PARAMETERS), count_at(record + PARAMETERS + 1) != 0
+    length = count_at(record + SOURCE + tl.where(down, HEIGHT, WIDTH))
     total, weights, k = tl.zeros(x.shape, tl.float32), 0.0, -radius
     while k <= radius:
         weight = tl.exp(k * k * tl.load(given + 2))
-        column, row = _reflected(x + k * (1 - down), width), _reflected(y + k * down, height)
+        place = _inside(tl.where(down, y, x) + k, length, tl.load(given + 4) != 0)
+        column, row = tl.where(down, x, place), tl.where(down, place, y)
         total += weight * tl.load(_plane(record + SOURCE, c, column, row), exists, other=0.0)
         weights += weight
         k += 1
@@ -152,7 +166,12 @@ def _channel(
         stair = tl.floor(value * tl.load(given) + tl.load(given + 1))
         value = _up_to(stair, tl.load(given + 2)) * tl.load(given + 3)
     elif code == SOLARIZE:
-        value = tl.where(value >= tl.load(given), 1 - value, value)
+        adds, raised = tl.load(given + 1) != 0, _up_to(value + tl.load(given + 2), 1.0)
+        value = tl.where(
+            value >= tl.load(given), tl.where(adds, value, 1 - value), tl.where(adds, raised, value)
+        )
+    elif code == LEVELS:
+        value = _up_to(value * tl.load(given + 2 * c) + tl.load(given + 2 * c + 1), 1.0)
     elif code == GAMMA:
         base = tl.where(value < tl.load(given + 2), tl.load(given + 2), value)
         power = tl.exp2(tl.log2(tl.where(base == 0, 1.0, base)) * tl.load(given))
@@ -172,10 +191,15 @@ def _channel(
         sharp = _up_to(tl.where(inner, value + (total / 9 - value) * tl.load(given), value), 1.0)
         value = tl.where(tl.minimum(height, width) < 3, value, sharp)
     else:
-        # Noise and erasing: a mean, a deviation, whether to clamp, and the window.
-        painted = tl.where(code == NOISE, value, 0.0) + tl.load(given + 2 + c)
+        # Noise and erasing: a mean, a deviation, whether to clamp, the window, whether the
+        # channels share their noise, and its levels.
+        painted, levels = tl.zeros_like(value) + tl.load(given + 2 + c), tl.load(given + 12)
         if tl.load(given + 5) != 0:
-            painted += _normal(record, quantiles, c, x, y) * tl.load(given + 5)
+            plane = tl.where(tl.load(given + 11) != 0, 0, c)
+            painted += _normal(record, quantiles, plane, x, y) * tl.load(given + 5)
+        if levels != 0:
+            painted = (painted * levels).to(tl.int32).to(tl.float32) / levels
+        painted += tl.where(code == NOISE, value, 0.0)
         painted = tl.where(tl.load(given + 6) != 0, _up_to(painted, 1.0), painted)
         window = record + PARAMETERS + 7
         inside = (x >= tl.load(window)) & (y >= tl.load(window + 1))
@@ -193,11 +217,13 @@ def steps(
     found += tl.program_id(1) * STATISTICS
     x, y, exists = tile_of(record, TILE)
     code, outputs = count_at(record + CODE), count_at(record + TARGET + CHANNELS)
-    if code <= JITTER:
+    if code <= HSV:
         r, g, b = _pixel(record, x, y, exists)
         if code == MIX:
             r, g, b = _mixed(given, r, g, b), _mixed(given + 4, r, g, b), _mixed(given + 8, r, g, b)
         else:
+            if code == HSV:
+                r, g, b = _shifted(given + 5, r, g, b)
             before_contrast = count_at(record + PARAMETERS + 8)
             mean = tl.load(found, before_contrast >= 0, other=0.0)
             r, g, b = _jittered(record, given, (r, g, b), mean, 4)

@@ -47,3 +47,9 @@ def runs(planes: np.ndarray) -> list[np.ndarray]:
 def clamped(value: float32, top: float32) -> float32:
     value = ZERO if value < ZERO else value
     return top if value > top else value
+
+
+@helper
+def rescale(values: np.ndarray, gain: float32, offset: float32) -> None:
+    for at in range(len(values)):
+        values[at] = clamped(values[at] * gain + offset, ONE)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from gpuaug._jit import helper, kernel
 from gpuaug.device import upload
-from gpuaug.plan.ops import Colour, PixelOp, Tonal
-from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped, flat
+from gpuaug.plan.ops import Colour, PixelOp, Tonal, Values
+from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, rescale
+from gpuaug.plan.steps.tones import Levels, nearest_levels
 
 LUMA = (0.2989, 0.587, 0.114)
 """The shares of red, green and blue in grey."""
@@ -23,6 +24,7 @@ ADJUSTMENTS = ("brightness", "contrast", "saturation", "hue")
 BRIGHTNESS, CONTRAST, SATURATION, HUE, IDLE = range(5)
 
 _RED, _GREEN, _BLUE = map(float32, LUMA)
+_WHITE = float32(255)
 _RUN = 2048
 
 
@@ -31,6 +33,7 @@ class Grey(PixelOp):
     """Luminance, repeated in `channels`; None keeps the image's number of channels."""
 
     channels: int | None
+    shares: Values = LUMA
 
     def bind(self, channels: int, peak: int | None) -> PixelOp | None:
         check_grey_or_rgb("Grayscale", channels)
@@ -40,11 +43,11 @@ class Grey(PixelOp):
         return self.channels or channels
 
     def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
-        shares = LUMA if channels == 3 else (1.0,)
+        shares = self.shares if channels == 3 else (1.0,)
         return [(True, Colour((1.0,), mix=(shares,) * self.channels_after(channels)))]
 
     def in_torch(self, pixels: Tensor) -> Tensor:
-        return _luminance(pixels).repeat(1, self.channels_after(pixels.shape[1]), 1, 1)
+        return weighed(pixels, self.shares).repeat(1, self.channels_after(pixels.shape[1]), 1, 1)
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,7 @@ class Jitter(Tonal):
 def _blend_in_torch(pixels: Tensor, blends: ndarray, shares: list[Tensor]) -> Tensor:
     own, of_grey, of_mean, least = shares
     if blends[:, 1:3].any():
-        luminance = _luminance(pixels)
+        luminance = weighed(pixels)
         rest = torch.addcmul(luminance.mean((2, 3), keepdim=True) * of_mean, luminance, of_grey)
         blended = torch.addcmul(rest, pixels, own)
     else:
@@ -147,11 +150,12 @@ def _blend_in_torch(pixels: Tensor, blends: ndarray, shares: list[Tensor]) -> Te
     return blended.clamp_(least, 1 - least)
 
 
-def _luminance(pixels: Tensor) -> Tensor:
+def weighed(pixels: Tensor, shares: Values = LUMA) -> Tensor:
+    """One channel: by default the luminance."""
     if pixels.shape[1] == 1:
         return pixels
     red, green, blue = pixels.split(1, dim=1)
-    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+    return (red * shares[0]).add_(green, alpha=shares[1]).add_(blue, alpha=shares[2])
 
 
 def _turn_in_torch(pixels: Tensor, turn: Tensor) -> Tensor:
@@ -186,7 +190,7 @@ def _jitter(planes: ndarray, kinds: ndarray, factors: ndarray) -> None:
                     _saturate(planes[0, run], planes[1, run], planes[2, run], factor)
                 offset = grey * (ONE - factor) if kind == CONTRAST else float32(0)
                 for channel in range(len(planes) if kind < SATURATION else 0):
-                    _stretch(planes[channel, run], factor, offset)
+                    rescale(planes[channel, run], factor, offset)
             for channel in range(len(planes) if last < len(kinds) else 0):
                 mean += _sum(planes[channel, run]) * (LUMA[channel] if len(planes) == 3 else 1.0)
 
@@ -197,12 +201,6 @@ def _sum(values: ndarray) -> float32:
     for at in range(len(values)):
         total += values[at]
     return total
-
-
-@helper
-def _stretch(values: ndarray, gain: float32, offset: float32) -> None:
-    for at in range(len(values)):
-        values[at] = clamped(values[at] * gain + offset, ONE)
 
 
 @helper
@@ -222,11 +220,16 @@ def _channel(sixths: float32, least: float32, spread: float32) -> float32:
 
 
 @helper
+def _extremes(red: float32, green: float32, blue: float32) -> tuple[float32, float32]:
+    most, least = (red if red > green else green), (red if red < green else green)
+    return (least if least < blue else blue), (most if most > blue else blue)
+
+
+@helper
 def _turn(reds: ndarray, greens: ndarray, blues: ndarray, turn: float32) -> None:
     for at in range(len(reds)):
         red, green, blue = reds[at], greens[at], blues[at]
-        most, least = (red if red > green else green), (red if red < green else green)
-        most, least = (most if most > blue else blue), (least if least < blue else blue)
+        least, most = _extremes(red, green, blue)
         spread = most - least
         as_green, as_blue = blue - red + float32(2) * spread, red - green + float32(4) * spread
         angle = as_green if most == green else as_blue
@@ -235,3 +238,51 @@ def _turn(reds: ndarray, greens: ndarray, blues: ndarray, turn: float32) -> None
         reds[at] = _channel(sixths, least, spread)
         greens[at] = _channel(sixths - float32(2), least, spread)
         blues[at] = _channel(sixths - float32(4), least, spread)
+
+
+@dataclass(frozen=True)
+class ShiftHsv(Tonal):
+    """Add (N, 3) `shifts` to hue, saturation and value, which run from 0 to 1. Grey stays grey.
+
+    RGB pixels are taken to the nearest of 256 levels first, which says what counts as grey.
+    """
+
+    shifts: ndarray
+
+    def bind(self, channels: int, peak: int | None) -> PixelOp:
+        check_grey_or_rgb("A shift of hue, saturation or value", channels)
+        return self if channels == 3 else Levels(np.ones((len(self.shifts), 1)), self.shifts[:, 2:])
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        turn, saturation, value = beside(pixels, self.shifts).split(1, 1)
+        levels = nearest_levels(pixels)
+        least, most = torch.aminmax(levels, dim=1, keepdim=True)
+        spread, value = most - least, (most / 255 + value).clamp_(0, 1)
+        saturation = (spread / most.clamp_min(1) + saturation).clamp_(0, 1)
+        return _turn_in_torch(
+            (levels - most).mul_(saturation / spread.clamp_min(1)).add_(1) * value, turn
+        )
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        _shift_hsv(flat(image), *self.shifts[row].astype(float32))
+        return image
+
+
+@helper
+def _level(value: float32) -> float32:
+    return clamped(np.floor(value * _WHITE + float32(0.5)), _WHITE)
+
+
+@kernel
+def _shift_hsv(planes: ndarray, turn: float32, saturation: float32, value: float32) -> None:
+    for start in range(0, planes.shape[1], _RUN):
+        run = slice(start, start + _RUN)
+        reds, greens, blues = planes[0, run], planes[1, run], planes[2, run]
+        for at in range(len(reds)):
+            red, green, blue = _level(reds[at]), _level(greens[at]), _level(blues[at])
+            least, most = _extremes(red, green, blue)
+            spread, top = most - least, clamped(most * float32(1 / 255) + value, ONE)
+            gain = top * clamped(spread / most + saturation, ONE) / spread if spread > 0 else ZERO
+            reds[at], greens[at] = top + (red - most) * gain, top + (green - most) * gain
+            blues[at] = top + (blue - most) * gain
+        _turn(reds, greens, blues, turn)

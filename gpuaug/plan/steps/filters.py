@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy import float32, ndarray
 from torch import Tensor
 from torch.nn import functional
 
 from gpuaug._jit import helper, kernel
+from gpuaug.device import upload
 from gpuaug.plan.ops import PixelOp, Tonal
 from gpuaug.plan.steps import ONE, beside, check_grey_or_rgb, clamped
+from gpuaug.plan.steps.tones import as_bytes, from_bytes, nearest_levels
 
 _NEGLIGIBLE_TAP = 2e-7
 # Values that are summed while they stay in the nearest cache.
@@ -20,30 +23,39 @@ _RUN = 2048
 
 @dataclass(frozen=True)
 class Blur(PixelOp):
-    """A Gaussian blur with reflected borders, in a window whose sides are odd."""
+    """A Gaussian blur with reflected borders, in a window whose sides are odd.
+
+    `radii` narrow the window for each row. An infinite sigma makes it a box blur.
+    """
 
     width: int
     height: int
     sigmas: ndarray
+    radii: ndarray | None = None
+    repeats_edge: bool = False
 
-    def _taps(self, sigmas: ndarray) -> list[ndarray]:
+    def _taps(self, rows: int | slice) -> list[ndarray]:
         """Across, and down."""
-        offsets = (np.arange(count) - count // 2 for count in (self.width, self.height))
-        weights = (np.exp(-0.5 * (at / sigmas[..., None]) ** 2) for at in offsets)
+        offsets = (abs(np.arange(count) - count // 2) for count in (self.width, self.height))
+        radii = np.inf if self.radii is None else self.radii[rows, None]
+        weights = (
+            np.exp(-0.5 * (at / self.sigmas[rows, None]) ** 2) * (at <= radii) for at in offsets
+        )
         return [taps / taps.sum(-1, keepdims=True) for taps in weights]
 
     def in_torch(self, pixels: Tensor) -> Tensor:
         from kornia.filters import filter2d_separable
 
-        taps = beside(pixels, *self._taps(self.sigmas)).flatten(1)
+        taps = beside(pixels, *self._taps(slice(None))).flatten(1)
         across, down = taps.split((self.width, self.height), dim=1)
-        return filter2d_separable(pixels.contiguous(), across, down, border_type="reflect")
+        margins = (self.height // 2,) * 2, (self.width // 2,) * 2
+        return filter2d_separable(
+            extended(pixels, *margins, self.repeats_edge), across, down, padding="valid"
+        )
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
-        if self.width // 2 >= image.shape[2] or self.height // 2 >= image.shape[1]:
-            raise ValueError(f"{self} would read outside an image of shape {image.shape}.")
-        across, down = map(_outward, self._taps(self.sigmas[row]))
-        _blur(image, across, down)
+        across, down = map(_outward, self._taps(row))
+        _blur(image, across, down, self.repeats_edge)
         return image
 
 
@@ -56,8 +68,25 @@ def _outward(taps: ndarray) -> ndarray:
 
 
 @helper
-def _reflected(position: int, length: int) -> int:
-    return max(length - 1 - abs(length - 1 - abs(position)), 0)
+def _inside(position: int, length: int, repeats_edge: bool) -> int:
+    if repeats_edge or length == 1:
+        return min(max(position, 0), length - 1)
+    return length - 1 - abs(length - 1 - position % (2 * length - 2))
+
+
+def extended(
+    pixels: Tensor, down: tuple[int, int], across: tuple[int, int], repeats_edge: bool = False
+) -> Tensor:
+    """With margins before and after, reflected by default. They may be wider than the image."""
+    if repeats_edge or max(*down, *across) < min(pixels.shape[2:]):
+        return functional.pad(
+            pixels.contiguous(), across + down, "replicate" if repeats_edge else "reflect"
+        )
+    for dim, (before, after) in ((2, down), (3, across)):
+        last = pixels.shape[dim] - 1
+        positions = torch.arange(-before, last + 1 + after, device=pixels.device)
+        pixels = pixels.index_select(dim, last - (positions % max(2 * last, 1) - last).abs_())
+    return pixels.contiguous()
 
 
 @helper
@@ -82,20 +111,23 @@ def _convolve(values: ndarray, out: ndarray, taps: ndarray, stride: int) -> None
 
 
 @kernel
-def _blur(planes: ndarray, across: ndarray, down: ndarray) -> None:
-    """In place. A plane with its reflected margins is one long line, whose loops vectorise well."""
+def _blur(planes: ndarray, across: ndarray, down: ndarray, repeats_edge: bool) -> None:
+    """In place. A plane with its margins is one long line, whose loops vectorise well."""
     channels, height, width = planes.shape
     left, top = len(across) - 1, len(down) - 1
     padded = np.empty((height + 2 * top, width + 2 * left), float32)
     line, between = padded.reshape(-1), np.empty(height * padded.shape[1], float32)
     for channel in range(channels):
         for y in range(len(padded)):
-            source, middle = planes[channel, _reflected(y - top, height)], padded[y, left:]
+            source, middle = (
+                planes[channel, _inside(y - top, height, repeats_edge)],
+                padded[y, left:],
+            )
             for x in range(width):
                 middle[x] = source[x]
             for x in range(1, left + 1):
-                padded[y, left - x] = source[_reflected(x, width)]
-                middle[width - 1 + x] = source[_reflected(width - 1 + x, width)]
+                padded[y, left - x] = source[_inside(-x, width, repeats_edge)]
+                middle[width - 1 + x] = source[_inside(width - 1 + x, width, repeats_edge)]
         _convolve(line, between, down, padded.shape[1])
         _convolve(between, line, across, 1)
         for y in range(height):
@@ -150,3 +182,52 @@ def _sharpen(planes: ndarray, out: ndarray, pull: float32) -> None:
                 for x in range(width - 2):
                     mean, value = (sums[x] + sums[x + 1] + sums[x + 2]) / float32(9), row[x + 1]
                     target[x + 1] = clamped(value + (mean - value) * pull, ONE)
+
+
+@dataclass(frozen=True)
+class Convolve(Tonal):
+    """Correlate with (N, K, K) `kernels`, with reflected borders, and clamp. It needs OpenCV."""
+
+    kernels: ndarray
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        from kornia.filters import filter2d
+
+        margins = (self.kernels.shape[1] // 2,) * 2
+        kernels = upload(self.kernels, np.float32, pixels.device)
+        return filter2d(extended(pixels, margins, margins), kernels, padding="valid").clamp_(0, 1)
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        import cv2
+
+        out = np.empty_like(image)
+        for plane, target in zip(image, out, strict=True):
+            cv2.filter2D(plane, -1, self.kernels[row].astype(float32), target)
+            np.clip(target, 0, 1, out=target)
+        return out
+
+
+@dataclass(frozen=True)
+class Median(Tonal):
+    """The median of 256 levels in a square of odd `sides`, with edges repeated. It needs OpenCV."""
+
+    sides: ndarray
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        """Bit by bit. kornia's takes torch's median, which raises in deterministic mode on CUDA."""
+        medians = []
+        for levels, side in zip(nearest_levels(pixels), self.sides.tolist(), strict=True):
+            padded = functional.pad(levels, (side // 2,) * 4, "replicate").byte()
+            windows = padded.unfold(1, side, 1).unfold(2, side, 1).permute(3, 4, 0, 1, 2)
+            median = torch.zeros_like(levels, dtype=torch.uint8)
+            for bit in (128, 64, 32, 16, 8, 4, 2, 1):
+                above = (windows >= median + bit).sum((0, 1), dtype=torch.int16)
+                median.add_(above > side * side // 2, alpha=bit)
+            medians.append(median)
+        return torch.stack(medians).float().mul_(1 / 255)
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        import cv2
+
+        side = int(self.sides[row])
+        return from_bytes((cv2.medianBlur(plane, side) for plane in as_bytes(image)), image)

@@ -16,7 +16,7 @@ from gpuaug._errors import Misuse
 from gpuaug.device import upload
 from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.steps import check_grey_or_rgb
-from gpuaug.plan.steps.tones import stepped
+from gpuaug.plan.steps.tones import as_bytes, from_bytes
 
 _LONGEST_SIDE = 65500
 # The tables of the JPEG standard's annex K, which stand for quality 50.
@@ -47,13 +47,18 @@ _HALF = 1 << 15
 
 @dataclass(frozen=True)
 class Jpeg(PixelOp):
-    """What libjpeg's encoder and decoder make of an image, with chroma halved both ways."""
+    """What libjpeg's encoder and decoder make of an image, with chroma halved both ways.
+
+    With `bgr`, it takes the first channel for blue, as OpenCV does. `floats` admits those too.
+    """
 
     qualities: np.ndarray
+    bgr: bool = False
+    floats: bool = False
 
     def bind(self, channels: int, peak: int | None) -> PixelOp:
         check_grey_or_rgb("JPEG", channels)
-        if peak != 255:
+        if peak != 255 and not (self.floats and peak is None):
             raise Misuse(
                 "JPEG needs uint8 pixels. Put it before ToTensor, ToDtype and Normalize, or after "
                 "ToDtype(torch.uint8, scale=True)."
@@ -61,6 +66,8 @@ class Jpeg(PixelOp):
         return self
 
     def in_torch(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.bgr:
+            return _round_trip(pixels.flip(1), self.qualities.tolist()).flip(1)
         return _round_trip(pixels, self.qualities.tolist())
 
     def on_host(self, image: np.ndarray, row: int) -> np.ndarray | None:
@@ -68,14 +75,12 @@ class Jpeg(PixelOp):
 
         if max(image.shape) > _LONGEST_SIDE:
             return None
-        with np.errstate(invalid="ignore"):
-            levels = stepped(image, 255, 0.5, 255, 1).astype(np.uint8)
-        bands, file = list(map(PIL.Image.fromarray, levels)), io.BytesIO()
+        order = slice(None, None, -1 if self.bgr else 1)
+        bands, file = list(map(PIL.Image.fromarray, as_bytes(image)[order])), io.BytesIO()
         picture = PIL.Image.merge("RGB", bands) if len(bands) == 3 else bands[0]
         picture.save(file, "JPEG", quality=int(self.qualities[row]))
-        for plane, band in zip(image, PIL.Image.open(file, formats=["JPEG"]).split(), strict=True):
-            np.multiply(np.asarray(band), np.float32(1 / 255), out=plane)
-        return image
+        decoded = PIL.Image.open(file, formats=["JPEG"]).split()
+        return from_bytes(map(np.asarray, decoded[order]), image)
 
 
 @lru_cache(maxsize=100)

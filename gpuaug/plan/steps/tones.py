@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from gpuaug._errors import Misuse
 from gpuaug._jit import kernel
 from gpuaug.plan.ops import Colour, PixelOp, Tonal
-from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, runs
+from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, rescale, runs
 
 _INVERSION = Colour((-1.0,), (1.0,))
 
@@ -71,6 +72,23 @@ def stepped(image: ndarray, *staircase: float | ndarray) -> ndarray:
     return image
 
 
+def as_bytes(image: ndarray) -> ndarray:
+    """The nearest of 256 levels, for another library's kernel. It overwrites `image`."""
+    with np.errstate(invalid="ignore"):
+        return stepped(image, 255, 0.5, 255, 1).astype(np.uint8)
+
+
+def from_bytes(planes: Iterable[ndarray], image: ndarray) -> ndarray:
+    for plane, target in zip(planes, image, strict=True):
+        np.multiply(plane, float32(1 / 255), out=target)
+    return image
+
+
+def nearest_levels(pixels: Tensor) -> Tensor:
+    """`as_bytes` in torch, as floats. A NaN is black, since it may become an index."""
+    return (pixels * 255).add_(0.5).nan_to_num_().floor_().clamp_(0, 255)
+
+
 @kernel
 def _climb(values: ndarray, gain: float32, lift: float32, top: float32, rise: float32) -> None:
     for at in range(len(values)):
@@ -88,10 +106,14 @@ class Invert(Tonal):
 
 @dataclass(frozen=True)
 class Solarize(Tonal):
-    """Invert the values from `thresholds` up: in the leaf's units, or a share of its range."""
+    """Invert the values from `thresholds` up: in the leaf's units, or a share of its range.
+
+    Given `additions`, which are shares of the range, it raises the lower values by them instead.
+    """
 
     thresholds: ndarray
     relative: bool = False
+    additions: ndarray | None = None
 
     def bind(self, channels: int, peak: int | None) -> PixelOp:
         white = peak or 1
@@ -103,24 +125,70 @@ class Solarize(Tonal):
                 "floats."
             )
         # The slack keeps a share that stands for a whole level from rounding up to the next.
-        return Solarize((np.ceil(thresholds - 1e-6) - 0.5) / peak if peak else thresholds, True)
+        shares = (np.ceil(thresholds - 1e-6) - 0.5) / peak if peak else thresholds
+        return Solarize(shares, True, self.additions)
 
     def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
-        return [(self.thresholds <= 0, _INVERSION)]
+        return [(self.thresholds <= 0, _INVERSION)] if self.additions is None else []
 
     def in_torch(self, pixels: Tensor) -> Tensor:
-        return torch.where(pixels >= beside(pixels, self.thresholds), 1 - pixels, pixels)
+        if self.additions is None:
+            return torch.where(pixels >= beside(pixels, self.thresholds), 1 - pixels, pixels)
+        threshold, addition = beside(pixels, self.thresholds, self.additions).split(1, 1)
+        return torch.where(pixels >= threshold, pixels, (pixels + addition).clamp_(0, 1))
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
-        _solarize(image.ravel(), float32(self.thresholds[row]))
+        addition = None if self.additions is None else float32(self.additions[row])
+        _solarize(image.ravel(), float32(self.thresholds[row]), addition)
         return image
 
 
 @kernel
-def _solarize(values: ndarray, threshold: float32) -> None:
+def _solarize(values: ndarray, threshold: float32, addition: float32 | None) -> None:
     for at in range(len(values)):
         value = values[at]
-        values[at] = ONE - value if value >= threshold else value
+        if addition is None:
+            values[at] = ONE - value if value >= threshold else value
+        else:
+            values[at] = value if value >= threshold else clamped(value + addition, ONE)
+
+
+@dataclass(frozen=True)
+class Levels(Tonal):
+    """`x * scale + offset`, clamped to [0, 1]. Both are (N, 1), or have a column for each channel.
+
+    With `by_mean`, the offsets are shares of the image's mean.
+    """
+
+    scales: ndarray
+    offsets: ndarray
+    by_mean: bool = False
+
+    def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
+        ends = np.hstack([self.offsets, self.scales + self.offsets])
+        fits = ((ends >= 0) & (ends <= 1)).all(1)
+        return [] if self.by_mean else [(fits, Colour(self.scales, self.offsets))]
+
+    def in_torch(self, pixels: Tensor) -> Tensor:
+        given = beside(pixels, self.scales, self.offsets)
+        scale, offset = given.tensor_split([self.scales.shape[1]], dim=1)
+        if self.by_mean:
+            offset = offset * pixels.mean((1, 2, 3), keepdim=True)
+        return torch.addcmul(offset, pixels, scale).clamp_(0, 1)
+
+    def on_host(self, image: ndarray, row: int) -> ndarray:
+        line = np.empty((2, len(image)), float32)
+        with np.errstate(invalid="ignore"):
+            line[0], line[1] = self.scales[row], self.offsets[row]
+            line[1] *= image.mean() if self.by_mean else 1
+        _rescale(flat(image), *line)
+        return image
+
+
+@kernel
+def _rescale(planes: ndarray, scales: ndarray, offsets: ndarray) -> None:
+    for channel in range(len(planes)):
+        rescale(planes[channel], scales[channel], offsets[channel])
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,11 @@ from gpuaug.backends import triton as launch
 from gpuaug.backends.kornia import KorniaBackend
 from gpuaug.plan.ops import Colour, Fill
 from gpuaug.plan.rows import take
-from gpuaug.plan.steps.channels import Jitter
+from gpuaug.plan.steps.channels import Jitter, ShiftHsv
 from gpuaug.plan.steps.filters import Blur
-from gpuaug.plan.steps.function import Call
-from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.tones import Autocontrast, Quantize
 from tests.backends import programs
-from tests.backends.pixels.examples import GROUPS
+from tests.backends.pixels.examples import GROUPS, LEFT_TO_TORCH
 from tests.backends.programs import (
     crop,
     image_job,
@@ -135,10 +133,13 @@ def test_perspective_and_mirrored_edges():
 def test_every_step_in_one_launch(channels, card):
     """Values overshoot [0, 1], and a side is no multiple of a tile's."""
     pixels = (PIXELS[:29, :37, :channels] ** 2.0 / 50000 - 0.1).astype(np.float32)
-    fused = {name: step for name, step in GROUPS.items() if not isinstance(step, Call | Jpeg)}
+    fused = {name: step for name, step in GROUPS.items() if name not in LEFT_TO_TORCH}
     steps = [take(step, [row]) for step in fused.values() for row in range(2)]
     if channels == 1:
-        steps = [step.bind(1, None) if isinstance(step, Jitter) else step for step in steps]
+        steps = [
+            step.bind(1, None) if isinstance(step, Jitter | ShiftHsv) else step for step in steps
+        ]
+        steps = [step for step in steps if np.size(getattr(step, "offsets", 0)) < 3]
         steps = [step for step in steps if len(getattr(step, "values", None) or ()) < 3]
 
     def jobs():

@@ -7,6 +7,8 @@ from torchvision.transforms.v2 import functional as tvf
 from gpuaug.plan.ops import PixelOp, Tonal
 from gpuaug.plan.rows import take
 from gpuaug.plan.steps.displacement import Displacement
+from gpuaug.plan.steps.filters import Blur
+from gpuaug.plan.steps.histograms import Clahe
 from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.noise import Noise
 from gpuaug.plan.steps.tones import Quantize
@@ -23,6 +25,9 @@ def run_in_torch(pixels, step):
 
 
 every_group = pytest.mark.parametrize("step", GROUPS.values(), ids=GROUPS)
+# OpenCV's Lab is in fixed point, so CLAHE has a test of its own.
+_EXACT = {name: step for name, step in GROUPS.items() if name != "clahe"}
+every_exact_group = pytest.mark.parametrize("step", _EXACT.values(), ids=_EXACT)
 both_paths = pytest.mark.parametrize("run", [run_pixel_op, run_in_torch])
 
 
@@ -43,7 +48,7 @@ def test_examples_cover_every_step():
     assert {type(op) for op in EXAMPLES} == ours - REPLACED_BY_BIND - {Displacement}
 
 
-@every_group
+@every_exact_group
 @pytest.mark.parametrize("shape", [(2, 3, 37, 45), (2, 3, 8, 8)])
 def test_the_cpu_path_equals_the_torch_path(step, shape):
     # The paths order their float32 arithmetic differently, and clamps can stack the gains.
@@ -52,7 +57,7 @@ def test_the_cpu_path_equals_the_torch_path(step, shape):
     )
 
 
-@every_group
+@every_exact_group
 def test_the_paths_agree_outside_the_unit_range(step):
     pixels = images() * 3 - 1
     assert_close(run_pixel_op(pixels, step), run_in_torch(pixels, step), atol=2e-5, rtol=0)
@@ -87,7 +92,7 @@ def test_one_nan_spoils_no_other_image(step, run):
 
 
 @pytest.mark.gpu
-@every_group
+@every_exact_group
 def test_cuda_equals_the_cpu(step):
     result = run_pixel_op(images().cuda(), step).cpu()
     assert_close(result, run_pixel_op(images(), step), atol=1e-4, rtol=0)
@@ -112,6 +117,29 @@ def test_jpeg_gives_libjpegs_pixels_exactly(run, channels, size):
     expected = torch.stack([tvf.jpeg(*pair) for pair in zip(pixels, qualities, strict=True)])
     result = run(pixels / 255, Jpeg(np.array(qualities)))
     assert torch.equal((result * 255).round().byte(), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [(96, 120), (96, 125), (61, 120), (2, 3)])
+def test_clahe_in_torch_gives_opencvs_pixels(size, device):
+    for step in (GROUPS["clahe"], Clahe(np.array([1.0, 4.0]), 8, 8)):
+        grey, rgb = (
+            (run_in_torch(pixels.to(device), step).cpu() - run_pixel_op(pixels, step)).abs() * 255
+            for pixels in (images(2, 1, *size), images(2, 3, *size))
+        )
+        assert grey.max() < 1.01
+        assert grey.mean() < 0.02  # Only ties round another way.
+        assert rgb.mean() < 1  # The way back from Lab differs by less than a level.
+
+
+@both_paths
+@pytest.mark.parametrize("size", [(30, 41), (4, 7), (1, 2)])
+@pytest.mark.parametrize("mode", ["mirror", "nearest"])
+def test_blur_equals_scipys_even_if_wider_than_the_image(run, size, mode):
+    ndimage, pixels = pytest.importorskip("scipy.ndimage"), images(1, 1, *size)
+    step = Blur(25, 25, np.array([4.0]), np.array([10]), repeats_edge=mode == "nearest")
+    expected = ndimage.gaussian_filter(pixels[0, 0].numpy(), 4.0, mode=mode, radius=10)
+    assert_close(run(pixels, step)[0, 0], torch.from_numpy(expected), atol=1e-5, rtol=0)
 
 
 @both_paths
