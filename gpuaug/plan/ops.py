@@ -20,8 +20,8 @@ from gpuaug.plan.rows import Rows
 Interpolation = Literal["exact", "nearest", "bilinear", "bicubic"]
 """The first is for maps that move whole pixels."""
 
-Filter = Literal["bilinear", "bicubic", "gaussian"]
-"""Antialiasing: Pillow's two filters, or scikit-image's blur followed by bilinear sampling."""
+Filter = Literal["bilinear", "bicubic", "lanczos", "gaussian"]
+"""Antialiasing: Pillow's three filters, or scikit-image's blur followed by bilinear sampling."""
 
 Edge = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 """What lies outside a canvas, by `numpy.pad`'s names."""
