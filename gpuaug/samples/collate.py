@@ -15,6 +15,7 @@ from gpuaug.plan.rows import Unalike
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.columns import Column, Table
+from gpuaug.samples.geometry import Geometries, Geometry
 from gpuaug.samples.leaves import Image, Mask, Masks, PixelLeaf
 from gpuaug.samples.tags import KIND, LOOK, ROLE, inherit, kind_of, look_of, role_of
 
@@ -162,6 +163,8 @@ class _Collation:
             batch = self._stacked(columns, view)
             return batch[:, 0] if _lacks_channels(leaf) else batch
         results = self._each(columns, view)
+        if isinstance(leaf, Geometry):
+            return Geometries.joined(results)
         if isinstance(leaf, Annotation) and leaf._stack:
             self._check_shapes(results, columns, "Drop stack=True.")
             return torch.stack(results)
@@ -262,6 +265,8 @@ class _PadCollate:
             return self._padded(values, kind, self.fill if kind == "image" else (fill,))
         if kind == "listed":
             return values
+        if kind == "geometry":
+            return Geometries.joined(values, self.multiple)
         found = nest.entries(first)
         if found is None:
             stacked = default_collate(values)
