@@ -118,12 +118,12 @@ def _between(
 def _to_lab(pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """With lightness from 0 to 1. kornia's conversions wait for the device."""
     linear = torch.where(pixels > 0.04045, ((pixels + 0.055) / 1.055) ** 2.4, pixels / 12.92)
-    # OpenCV's rounding, which equalizing would magnify.
+    # With OpenCV's roundings, also of 1.16 to 296 / 255, since equalizing would magnify them.
     xyz = (
         _mixed(linear.mul_(2040).round_(), np.rint(_TO_XYZ * 4096) / 4096).add_(0.5).floor_() / 2040
     )
     x, y, z = torch.where(xyz > 0.008856, xyz ** (1 / 3), xyz * 7.787 + 4 / 29).split(1, 1)
-    return y * 1.16 - 0.16, (x - y) * 500, (y - z) * 200
+    return y * (296 / 255) - 0.16, (x - y) * 500, (y - z) * 200
 
 
 def _from_lab(lightness: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -129,7 +129,7 @@ def test_clahe_in_torch_gives_opencvs_pixels(size, device):
         )
         assert grey.max() < 1.01
         assert grey.mean() < 0.02  # Only ties round another way.
-        assert rgb.mean() < 1  # The way back from Lab differs by less than a level.
+        assert rgb.mean() < 0.5  # OpenCV rounds its result to levels.
 
 
 @both_paths
