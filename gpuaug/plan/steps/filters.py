@@ -59,6 +59,19 @@ class Blur(PixelOp):
         return image
 
 
+def pillow_blur(deviations: ndarray) -> Blur:
+    """Pillow's `GaussianBlur`, whose box blurs spread a pixel by exactly its `radius`."""
+    # The taps of a narrow Gaussian spread less than its sigma says, so solve for three taps.
+    variances = deviations.clip(1e-3, 0.55) ** 2
+    narrow = np.sqrt(-0.5 / np.log(variances / (2 - 2 * variances)))
+    return blur_within(np.ceil(3 * deviations), np.maximum(narrow, deviations), repeats_edge=True)
+
+
+def blur_within(radii: ndarray, sigmas: ndarray, repeats_edge: bool = False) -> Blur:
+    side = 2 * int(radii.max(initial=0)) + 1
+    return Blur(side, side, sigmas, radii, repeats_edge)
+
+
 def _outward(taps: ndarray) -> ndarray:
     """An even number of the taps from the centre on, with the centre's halved."""
     half = taps[len(taps) // 2 :].astype(float32)

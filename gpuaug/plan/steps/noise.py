@@ -19,6 +19,8 @@ from gpuaug.plan.steps import ONE, beside, clamped, flat
 # Odd, with well-spread bits, and within int32. Products wrap around.
 MULTIPLIERS = (0x61C88647, 0x21F0AAAD, 0x735A2D97)
 _FIRST, _SECOND, _THIRD = map(uint32, MULTIPLIERS)
+# Each takes a byte a pixel on the device.
+_WINDOWS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,13 @@ class Erase(PixelOp):
             ranks = _ranks(pixels.narrow(2, 0, 1).narrow(3, 0, 1) if self.solid else pixels, paint)
             paint = _uniform(ranks) if self.uniform else _normal(ranks)
             paint = paint.clamp_(0, 1) if self.clip else paint
-        left, top, right, bottom = windows.unflatten(1, (-1, 4)).unbind(2)
         y = torch.arange(pixels.shape[2], device=pixels.device).view(-1, 1)
         x = torch.arange(pixels.shape[3], device=pixels.device)
-        inside = ((top <= y) & (y < bottom)) & ((left <= x) & (x < right))
-        return torch.where(inside.any(1, keepdim=True), paint.to(pixels.dtype), pixels)
+        for some in windows.unflatten(1, (-1, 4)).split(_WINDOWS_AT_ONCE, 1):
+            left, top, right, bottom = some.unbind(2)
+            inside = ((top <= y) & (y < bottom)) & ((left <= x) & (x < right))
+            pixels = torch.where(inside.any(1, keepdim=True), paint.to(pixels.dtype), pixels)
+        return pixels
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
         colour = np.resize(np.array(self.values or 0, float32), (len(image), 1, 1))
