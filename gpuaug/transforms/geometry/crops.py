@@ -208,7 +208,7 @@ def _boxes_of(plan: Plan) -> list[np.ndarray]:
     columns = [MovedBoxes(t.take(plan.rows)) for t in plan.tracks if isinstance(t.leaf, Boxes)]
     if not columns:
         raise Misuse("RandomIoUCrop needs boxes. Return gpuaug.Boxes(...) beside the image.")
-    kept = (map(np.ndarray.__getitem__, c.split(c.corners), c.split(c.keep)) for c in columns)
+    kept = (map(np.ndarray.__getitem__, c.split(c.bounds), c.split(c.keep)) for c in columns)
     return [np.concatenate(own) for own in zip(*kept, strict=True)]
 
 
