@@ -5,6 +5,7 @@ from gpuaug.datasets.image_folder import ImageFolder
 from gpuaug.datasets.lists.dataset import ImageList
 from gpuaug.datasets.segmentation import Cityscapes, SegmentationFolder
 from gpuaug.datasets.shards.dataset import Shards
+from gpuaug.datasets.tiles import Tiles
 from gpuaug.datasets.voc import Voc
 from gpuaug.datasets.yolo import Yolo
 
@@ -15,6 +16,7 @@ __all__ = [
     "ImageList",
     "SegmentationFolder",
     "Shards",
+    "Tiles",
     "Voc",
     "Yolo",
 ]

@@ -74,14 +74,25 @@ class DecodedOnce:
             return self._patch
 
 
+class TiledImage(DecodedOnce):
+    """It is decoded whole only if several tiles need it. Their pixels are the same either way."""
+
+    is_shared = False
+
+    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
+        return super().patch() if self.is_shared else self._opened.patch(window)
+
+
 _kept: weakref.WeakValueDictionary[int, Opened] = weakref.WeakValueDictionary()
 
 
 def kept_whole(opened: Opened) -> Opened:
     """`opened`, for those who will ask for pixels again, unless it is better read by windows."""
+    # By identity, so that each view of a sample finds what another has decoded.
+    return _kept.setdefault(id(opened), DecodedOnce(opened)) if is_worth_keeping(opened) else opened
+
+
+def is_worth_keeping(opened: Opened) -> bool:
     header = opened.header
     is_huge = header.format in WINDOWED_FORMATS and header.height * header.width > _MOST_PIXELS_KEPT
-    if opened.is_decoded or is_huge:
-        return opened
-    # By identity, so that each view of a sample finds what another has decoded.
-    return _kept.setdefault(id(opened), DecodedOnce(opened))
+    return not (opened.is_decoded or is_huge)

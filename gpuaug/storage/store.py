@@ -27,7 +27,7 @@ from gpuaug.storage.cache.pixels import (
     key_of,
 )
 from gpuaug.storage.cache.settings import Cache, as_cache, bytes_in, format_size, uses_disk
-from gpuaug.storage.opened import EncodedImage
+from gpuaug.storage.opened import EncodedImage, TiledImage, is_worth_keeping
 from gpuaug.storage.ranged import Usage, read_or_open
 from gpuaug.storage.read_ahead import ReadAhead, Ticket
 from gpuaug.storage.sources.archives import distrust_archives
@@ -35,6 +35,8 @@ from gpuaug.storage.sources.reading import read_stamped
 
 # After this many hits in a row, the latency of storage no longer matters.
 _HITS_THAT_HIDE_STORAGE = 256
+# Threads work on both sides of the step from one image's tiles to the next's.
+_TILED_SAMPLES_KEPT = 2
 
 
 class Counters(NamedTuple):
@@ -190,6 +192,39 @@ class Request:
             self.store._ahead.drop(ticket)
 
 
+class TiledReading(Reading):
+    """Equal to the plain reading. It says that the other tiles of `sample` read the file too."""
+
+    sample = -1
+
+    @classmethod
+    def of(cls, reading: Reading, sample: int) -> TiledReading:
+        tiled = cls(*reading)
+        tiled.sample = sample
+        return tiled
+
+
+class _TiledRequest(Request):
+    """One request for all the tiles of a file."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.store, request.source, request.reading, request.ticket)
+        self._lock = threading.Lock()
+        self._image: TiledImage | None = None
+
+    def open(self) -> Opened:
+        with self._lock:
+            if self._image is not None:
+                self._image.is_shared = True
+                return self._image
+            try:
+                opened = super().open()
+            finally:
+                self.cancel()  # A ticket is good for one read.
+            self._image = TiledImage(opened) if is_worth_keeping(opened) else None
+            return self._image or opened
+
+
 class Store:
     """One loader's reads and caches. `device` is where a device cache keeps its pixels."""
 
@@ -203,6 +238,8 @@ class Store:
         self._pixels = PixelCache(cache, device) if cache and keeps_pixels(cache) else None
         self._pixel_hits = self._hits_at_last_miss = self._encoded_misses = 0
         self._disk_demand, self._has_warned = Demand(), False
+        self._tiled: dict[int, dict[Key, Request]] = {}
+        self._tiled_lock = threading.Lock()
         self._process = os.getpid()
         self._release = weakref.finalize(
             self, _release, self._process, self._reader, self._ahead, self._pixels
@@ -212,6 +249,18 @@ class Store:
 
     def request(self, source: Source, reading: Reading) -> Request:
         """Announce a file, in the order of need. This never waits for storage."""
+        if not isinstance(reading, TiledReading):
+            return self._request(source, reading)
+        with self._tiled_lock:
+            kept = self._tiled
+            files = kept[reading.sample] = kept.pop(reading.sample, {})
+            if len(kept) > _TILED_SAMPLES_KEPT:
+                del kept[next(iter(kept))]
+            if (source, reading) not in files:
+                files[source, reading] = _TiledRequest(self._request(source, reading))
+            return files[source, reading]
+
+    def _request(self, source: Source, reading: Reading) -> Request:
         if self._latency.is_slow and isinstance(source, str):
             is_cached = self._pixels is not None and (source, reading) in self._pixels.entries
             if not is_cached and self._release.alive:
@@ -281,11 +330,13 @@ class Store:
 
     def rest(self) -> None:
         """End the I/O threads and idle connections, and keep the caches."""
+        self._tiled = {}
         if self._process == os.getpid():
             self._ahead.rest()
 
     def close(self) -> None:
         """Rest, and let go of the cached pixels. It is safe twice, and never waits long."""
+        self._tiled = {}
         self._release()
 
 
