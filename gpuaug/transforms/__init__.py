@@ -45,6 +45,7 @@ from gpuaug.transforms.geometry.crops import (
     RandomResizedCrop,
     SanitizeBoundingBoxes,
 )
+from gpuaug.transforms.geometry.multicrop import FiveCrop, TenCrop
 from gpuaug.transforms.geometry.sizing import (
     Letterbox,
     Pad,
@@ -57,6 +58,7 @@ from gpuaug.transforms.geometry.sizing import (
 )
 from gpuaug.transforms.mixing.mixers import CutMix, MixUp, Mosaic
 from gpuaug.transforms.policies import (
+    AugMix,
     AutoAugment,
     AutoAugmentPolicy,
     RandAugment,
@@ -66,6 +68,7 @@ from gpuaug.transforms.policies import (
 __all__ = [
     "JPEG",
     "RGB",
+    "AugMix",
     "AutoAugment",
     "AutoAugmentPolicy",
     "CenterCrop",
@@ -74,6 +77,7 @@ __all__ = [
     "ConvertImageDtype",
     "CutMix",
     "ElasticTransform",
+    "FiveCrop",
     "GaussianBlur",
     "GaussianNoise",
     "Geometric",
@@ -116,6 +120,7 @@ __all__ = [
     "Resize",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
+    "TenCrop",
     "ToDtype",
     "ToImage",
     "ToPureTensor",

@@ -97,6 +97,13 @@ def numbers(name: str, value: Any) -> tuple[float, ...]:
     return tuple(map(float, values))
 
 
+def point(name: str, value: Any) -> tuple[float, ...] | None:
+    pair = None if value is None else numbers(name, value)
+    if pair is not None and len(pair) != 2:
+        raise ValueError(f"{name} must be (x, y), not {value!r}.")
+    return pair
+
+
 def probability(name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpuaug.plan.geometry import pairs
 from gpuaug.plan.ops import Fill, PixelOp
 from gpuaug.plan.steps.channels import BRIGHTNESS, CONTRAST, SATURATION, Jitter
 from gpuaug.plan.steps.filters import Sharpen
+from gpuaug.plan.steps.mixture import Accumulate
 from gpuaug.plan.steps.tones import Autocontrast, Equalize, Invert, Posterize, Solarize
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
@@ -46,6 +48,7 @@ class _Policy(Transform):
     _degrees: ClassVar[float] = 30.0
     _blend: ClassVar[float] = 0.9
     _bits_lost: ClassVar[int] = 4
+    _most_bits: ClassVar[int] = 8
 
     def __init__(self, interpolation: InterpolationMode | int, fill: FillArgument) -> None:
         self._sampling, self._fill = arguments.warp_sampling(interpolation), arguments.fill(fill)
@@ -60,8 +63,8 @@ class _Policy(Transform):
         across, down = np.trunc(strengths * self._shifts(plan.sizes).T)
         by_step = [
             strengths, *[strengths * self._shear] * 2, across, down, strengths * self._degrees,
-            *[1 + strengths * self._blend] * 4, np.rint(8 - strengths * self._bits_lost),
-            1 - strengths,
+            *[1 + strengths * self._blend] * 4,
+            np.rint(self._most_bits - strengths * self._bits_lost), 1 - strengths,
         ]  # fmt: skip
         amounts = np.choose(steps, by_step, mode="clip")
         record_steps(plan, steps, amounts, self._sampling, self._fill)
@@ -167,3 +170,67 @@ class AutoAugment(_Policy):
             takes = plan.random() < chances
             steps = np.array([STEPS.index(name) for name in names])
             self._step(plan.where(takes), steps[takes], levels[takes] / 9)
+
+
+def mix_chains(plan: Plan, weights: ndarray, record_chain: Callable[[Plan], None]) -> None:
+    """Make each image a sum, by (N, 1 + K) `weights`, of itself and K chains of steps.
+
+    No one geometry fits the result, so all other leaves stay where they are.
+    """
+    images = plan.where(np.arange(len(plan)))
+    images.tracks = [track for track in plan.tracks if track.leaf._kind == "image"]
+    for branch, shares in enumerate(weights.T if images.tracks else ()):
+        if branch:
+            record_chain(images)
+        images.add(Accumulate(shares, is_last=branch == weights.shape[1] - 1))
+
+
+class AugMix(_Policy):
+    """Blend the image with `mixture_width` chains of `chain_depth` random steps, or of 1 to 3.
+
+    `severity` is from 1 to 10, and `alpha` shapes the weights. Without `all_ops`, brightness,
+    colour, contrast and sharpness are left out. Masks, boxes and points stay as they are.
+    """
+
+    _most_bits = 4
+
+    def __init__(
+        self,
+        severity: int = 3,
+        mixture_width: int = 3,
+        chain_depth: int = -1,
+        alpha: float = 1.0,
+        all_ops: bool = True,
+        interpolation: InterpolationMode | int = BILINEAR,
+        fill: FillArgument = None,
+    ) -> None:
+        super().__init__(interpolation, fill)
+        self.severity = arguments.whole("severity", severity, 1, 10)
+        self.mixture_width = arguments.positive_int("mixture_width", mixture_width)
+        self.chain_depth = arguments.whole("chain_depth", chain_depth, -1)
+        if not 0 < alpha < np.inf:
+            raise ValueError(f"alpha must be above 0, not {alpha!r}.")
+        self.alpha, self.all_ops = alpha, all_ops
+
+    def _shifts(self, sizes: ndarray) -> ndarray:
+        return sizes[:, ::-1] / 3
+
+    def _extend(self, plan: Plan) -> None:
+        mix_chains(plan, mixing_weights(plan, self.alpha, self.mixture_width), self._chain)
+
+    def _chain(self, plan: Plan) -> None:
+        last_early = _POSTERIZE if self.all_ops else _FIRST_BLEND
+        choices = np.r_[1:last_early, _POSTERIZE : len(STEPS) - 1]
+        depths = np.full(len(plan), self.chain_depth) if self.chain_depth > 0 else 1 + plan.below(3)
+        for depth in range(depths.max(initial=0)):
+            going = plan.where(depths > depth)
+            self._step(going, choices[going.below(len(choices))], going.below(self.severity) / 9)
+
+
+def mixing_weights(plan: Plan, alpha: float, width: int) -> ndarray:
+    """AugMix's: a beta draw is the image's own, and a Dirichlet draw shares out the rest."""
+    weights = np.empty((len(plan), 1 + width))
+    for row, generator in zip(weights, plan.generators(), strict=True):
+        row[0] = generator.beta(alpha, alpha)
+        row[1:] = (1 - row[0]) * generator.dirichlet([alpha] * width)
+    return weights

@@ -36,13 +36,6 @@ def _namesake(step: Any) -> Transform:
         raise Untranslatable(error) from error
 
 
-def _several_crops(step: Any) -> Transform:
-    raise TypeError(
-        f"{type(step).__name__} makes several images of one. Use gpuaug.transforms.Views, with a "
-        "transform for each crop, or crop the finished batch in batch_transform=."
-    )
-
-
 def _arguments(step: Any) -> dict[str, Any]:
     """Every argument of `step`'s constructor, so that none can be lost in silence."""
     name = type(step).__name__
@@ -101,8 +94,6 @@ class _ConvertBoxes(Transform):
 STEPS: dict[str, Callable[[Any], Transform]] = {
     # torchvision's Lambda may move pixels, which gpuaug's must not.
     **dict.fromkeys(set(ours.__all__) - {"Lambda", "Transform"}, _namesake),
-    "FiveCrop": _several_crops,
-    "TenCrop": _several_crops,
     "Sequential": ours.Compose,
     "ClampBoundingBoxes": lambda step: Fixed(ClipBoxes()),
     "ConvertBoundingBoxFormat": lambda step: _ConvertBoxes(step.format),

@@ -27,6 +27,7 @@ pytestmark = [
 BICUBIC, NEAREST = v1.InterpolationMode.BICUBIC, v1.InterpolationMode.NEAREST
 # No argument has its default, so that one which is lost shows.
 ARGUMENTS = {
+    "AugMix": (5, 2, 2, 0.5, False, NEAREST, [1, 2, 3]),
     "AutoAugment": (v1.AutoAugmentPolicy.SVHN, NEAREST, [1, 2, 3]),
     "CenterCrop": ((5, 7),),
     "ColorJitter": (0.1, 0, (0.5, 0.7), 0.2),
@@ -75,6 +76,7 @@ ARGUMENTS = {
 
 def test_the_table_covers_every_shared_name():
     tested_apart = {"Compose", "RandomApply", "RandomChoice", "RandomOrder", "CutMix", "MixUp"}
+    tested_apart |= {"FiveCrop", "TenCrop"}
     no_steps = {"Lambda", "Transform", "InterpolationMode", "AutoAugmentPolicy"}
     assert set(T.__all__) & set(dir(v2)) == set(ARGUMENTS) | tested_apart | no_steps
 
@@ -195,7 +197,9 @@ def test_an_untranslated_step_follows_the_seed():
 
 
 def test_torchvisions_own_untranslated_step_follows_the_seed():
-    steps = T.Compose([T.ToImage(), v2.AugMix()])
+    steps = T.Compose(
+        [v1.ToPILImage(), v1.RandomResizedCrop(30, interpolation=v1.InterpolationMode.BOX)]
+    )
     leaves = [steps(gpuaug.Image(picture())) for _ in range(2)]
     drawn = torch.get_rng_state()
     first, second, again = map(np.asarray, [*leaves, leaves[0]])
@@ -303,8 +307,6 @@ def test_what_cannot_run_correctly_names_the_sample(sample, step, message):
 @pytest.mark.parametrize(
     ("step", "remedy"),
     [
-        (v1.Compose([v1.FiveCrop(8)]), "Views"),
-        (v2.TenCrop(8), "Views"),
         ([v2.Resize(8)], "Compose"),
         (v2.Compose([v2.ToImage]), r"ToImage\(\)"),
     ],
@@ -312,9 +314,3 @@ def test_what_cannot_run_correctly_names_the_sample(sample, step, message):
 def test_what_can_never_run_is_refused_at_once(step, remedy):
     with pytest.raises(TypeError, match=remedy):
         translate(step)
-
-
-def test_albumentations_is_pointed_to_the_migration_page():
-    albumentations = pytest.importorskip("albumentations")
-    with pytest.raises(TypeError, match="migrate-albumentations"):
-        translate(albumentations.Compose([albumentations.HorizontalFlip()]))

@@ -20,6 +20,7 @@ from gpuaug.backends.cpu.layout import describe
 from gpuaug.device import DeviceStream, staging, takes_any_thread, to_device
 from gpuaug.plan.passes import FILTER, SOURCE, TARGET, THEN, THEN_ROW, WINDOW
 from gpuaug.plan.rows import groups, picked, take
+from gpuaug.plan.steps.mixture import Accumulate
 from gpuaug.samples.jobs import Job, Results
 
 _WORTH_REUSING = 1 << 20
@@ -170,12 +171,15 @@ def render(job: Job) -> None:
 
 def _render_row(job: Job, position: int, last: ndarray, dtype: np.dtype | None) -> None:
     programs, pixels = job.programs, job.sources[position]
+    held: tuple[ndarray, ...] = ()
     for values in programs.passes.values[position, : programs.counts[position] - 1, None]:
         planes = _into_new_planes(values, pixels, programs.labels)
         then, row = map(int, values[0, THEN : THEN_ROW + 1].tolist())
         if then >= 0:
             step = programs.steps[then]
-            if (result := step.on_host(planes, row)) is None:
+            if isinstance(step, Accumulate):
+                result, held = step.add(planes, np.float32(step.weights[row]), held)
+            elif (result := step.on_host(planes, row)) is None:
                 result = take(step, [row]).in_torch(torch.from_numpy(planes)[None])[0].numpy()
             planes = result
         pixels = planes.transpose(1, 2, 0)

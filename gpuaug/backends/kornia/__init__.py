@@ -16,7 +16,9 @@ from gpuaug.backends.kornia.resample import middles, paint, picks_pixels, warp
 from gpuaug.device import TORCH_TYPES, DeviceStream, upload, upload_all
 from gpuaug.plan.passes import COPY, Passes
 from gpuaug.plan.rows import groups, picked, take
+from gpuaug.plan.steps import beside
 from gpuaug.plan.steps.function import Call
+from gpuaug.plan.steps.mixture import Accumulate
 from gpuaug.samples.jobs import Job
 from gpuaug.samples.tags import FUSED
 
@@ -108,6 +110,7 @@ _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64)
 def run_rounds(job: Job, use_triton: bool) -> None:
     """Take every row through its program and into its place. Its sources are HWC tensors."""
     pictures, counts, at = list(job.sources), job.programs.counts, np.arange(len(job))
+    held: list[tuple[Tensor, ...]] = [()] * len(job)
     for stage in range(counts.max()):
         fused = triton.Round(job, stage, pictures) if use_triton and len(at) else None
         if len(left := fused.add_passes(at) if fused else at):
@@ -117,7 +120,7 @@ def run_rounds(job: Job, use_triton: bool) -> None:
             left = fused.add_steps(at)
             fused.launch()
         if len(left):
-            at = np.setdiff1d(at, _run_steps(job, job.programs.passes[left, stage], left, pictures))
+            at = np.setdiff1d(at, _run_steps(job, stage, left, pictures, held))
 
 
 def _calls(kinds: Iterable[Hashable], shapes: ndarray, like: Tensor) -> Iterator[ndarray]:
@@ -155,8 +158,11 @@ def _run_passes(job: Job, stage: int, at: ndarray, pictures: list[Tensor]) -> No
             _keep(pictures, at[alike], results)
 
 
-def _run_steps(job: Job, passes: Passes, at: ndarray, pictures: list[Tensor]) -> ndarray:
+def _run_steps(
+    job: Job, stage: int, at: ndarray, pictures: list[Tensor], held: list[tuple[Tensor, ...]]
+) -> ndarray:
     """Run what follows each of these passes. Returns the positions that have failed."""
+    passes = job.programs.passes[at, stage]
     steps, thens = job.programs.steps, passes.then.astype(int).tolist()
     shapes, is_sound = np.column_stack([passes.outputs, passes.size]), np.ones(len(at), bool)
     # A user's function may fail, and must fail only its own sample.
@@ -171,11 +177,24 @@ def _run_steps(job: Job, passes: Passes, at: ndarray, pictures: list[Tensor]) ->
                 [picture.permute(2, 0, 1) for picture in picked(pictures, at[alike])]
             )
             try:
-                _keep(pictures, at[alike], step.run(pixels))
+                if isinstance(step, Accumulate):
+                    _keep(pictures, at[alike], _accumulate(step, pixels, at[alike], held))
+                else:
+                    _keep(pictures, at[alike], step.run(pixels))
             except BadSample as problem:
                 job.results.failures.setdefault(int(job.rows[at[alike[0]]]), problem)
                 is_sound[alike] = False
     return at[~is_sound]
+
+
+def _accumulate(
+    step: Accumulate, pixels: Tensor, at: ndarray, held: list[tuple[Tensor, ...]]
+) -> Tensor:
+    before = tuple(map(torch.stack, zip(*picked(held, at), strict=True)))
+    pixels, after = step.add(pixels, beside(pixels, step.weights), before)
+    for row, position in enumerate(at.tolist()):
+        held[position] = tuple(batch[row] for batch in after)
+    return pixels
 
 
 def _resample(pictures: list[Tensor], passes: Passes, label_type: torch.dtype | bool) -> Tensor:

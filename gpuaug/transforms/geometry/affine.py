@@ -84,13 +84,6 @@ class Geometric(Transform):
         warps.warp(plan, backward, sizes, self._sampling, self._fill, self._edge)
 
 
-def _point(name: str, value: Sequence[float] | None) -> tuple[float, ...] | None:
-    point = None if value is None else arguments.numbers(name, value)
-    if point is not None and len(point) != 2:
-        raise ValueError(f"{name} must be (x, y), not {value!r}.")
-    return point
-
-
 class RandomRotation(Geometric):
     """Turn anticlockwise by an angle from `degrees`. `expand` grows the canvas to hold it all."""
 
@@ -106,7 +99,7 @@ class RandomRotation(Geometric):
     ) -> None:
         super().__init__(interpolation, fill, padding_mode)
         self.degrees = arguments.angles("degrees", degrees)
-        self.expand, self.center = expand, _point("center", center)
+        self.expand, self.center = expand, arguments.point("center", center)
 
     def _extend(self, plan: Plan) -> None:
         sizes = plan.sizes
@@ -157,8 +150,9 @@ class RandomAffine(Geometric):
         padding_mode: str = "constant",
     ) -> None:
         super().__init__(interpolation, fill, padding_mode)
-        self.degrees, self.center = arguments.angles("degrees", degrees), _point("center", center)
-        shares = _point("translate", translate) or (0.0, 0.0)
+        self.degrees = arguments.angles("degrees", degrees)
+        self.center = arguments.point("center", center)
+        shares = arguments.point("translate", translate) or (0.0, 0.0)
         self.translate = tuple(arguments.probability("translate", share) for share in shares)
         self.scale = arguments.interval("scale", (1, 1) if scale is None else scale, above=0)
         shears = arguments.numbers("shear", 0 if shear is None else shear)
