@@ -7,11 +7,13 @@ Every other module is private.
 from gpuaug import datasets, skimage, transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
 from gpuaug.codecs.limits import limits
+from gpuaug.datasets.tiles import Stitcher
 from gpuaug.diagnosis import diagnose, preview, profile, show
 from gpuaug.loader import DataLoader
 from gpuaug.plan.draws import rng
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.collate import pad_collate
+from gpuaug.samples.geometry import Geometry
 from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
 from gpuaug.storage import Cache
 from gpuaug.translation.libraries import translate
@@ -23,6 +25,7 @@ __all__ = [
     "Cache",
     "DataLoader",
     "Depth",
+    "Geometry",
     "GpuaugWarning",
     "Group",
     "Image",
@@ -31,6 +34,7 @@ __all__ = [
     "Masks",
     "SampleError",
     "StallError",
+    "Stitcher",
     "datasets",
     "diagnose",
     "limits",
