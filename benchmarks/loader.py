@@ -20,7 +20,11 @@ from unittest import mock
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFilter
+import PIL.ImageOps
 import psutil
+import torch
+import torchvision.transforms as v1
 
 import gpuaug
 from benchmarks import inputs
@@ -196,10 +200,56 @@ def overhead(samples: Samples, scale: float) -> Iterable[Figure]:
         yield Figure("microseconds a one-pixel sample", 1e6 * batch_time(loader) / BATCH_SIZE)
 
 
+def _median_filter(image: Any) -> Any:
+    return image.filter(PIL.ImageFilter.MedianFilter(3))
+
+
+def _python_loop(image: Any) -> Any:
+    return sum(range(200_000)) and image
+
+
+def _mirror(image: Any) -> Any:
+    return PIL.ImageOps.mirror(image)
+
+
+def untranslated_pair(
+    samples: Samples, step: Any, is_tiny: bool, workers: int
+) -> list[torch.utils.data.DataLoader[Any]]:
+    """One pipeline with `step` in it, under gpuaug's loader and under torch's."""
+    crop = v1.RandomCrop(32, 4) if is_tiny else v1.RandomResizedCrop(224)
+    pipeline = v1.Compose([crop, step, v1.ToTensor(), v1.Normalize([0.5] * 3, [0.25] * 3)])
+    ours, theirs = leaves, lambda path: pipeline(PIL.Image.open(path).convert("RGB"))
+    if is_tiny:
+        samples = [(np.full((32, 32, 3), row % 256, np.uint8),) for row in range(8 * len(samples))]
+        ours, theirs = PIL.Image.fromarray, lambda array: pipeline(PIL.Image.fromarray(array))
+    more: Any = {"num_workers": workers, "persistent_workers": workers > 0}
+    size = 256 if is_tiny else BATCH_SIZE
+    return [
+        gpuaug.DataLoader(Mapped(samples, ours), size, transform=pipeline, device="cpu", **more),
+        torch.utils.data.DataLoader(Mapped(samples, theirs), size, **more),
+    ]
+
+
+def untranslated(samples: Samples, scale: float) -> Iterable[Figure]:
+    """A step with no translation, to torch's loader with as many workers."""
+    epoch = list(itertools.islice(itertools.cycle(samples), max(32, round(640 * scale))))
+    steps = (_median_filter, False), (_python_loop, False), (_mirror, False), (_mirror, True)
+    for (step, is_tiny), workers in itertools.product(steps, (0, 2)):
+        loaders = untranslated_pair(epoch, step, is_tiny, workers)
+        ours, unit = map(batch_time, loaders)
+        name = f"{step.__name__[1:]} on {'tiny images' if is_tiny else 'photos'}, {workers} workers"
+        yield Figure(f"{name}: time over torch's", ours / unit, 1)
+        ours, theirs = (np.mean(waits(each, unit)) + unit for each in loaders)
+        yield Figure(f"{name}: the same with a training step", ours / theirs, 1)
+
+
 CASES = {
     case.__name__: case
-    for case in (starts, waiting, long_run, abandoned, list_speed, listed, bookkeeping, overhead)
-}
+    for case in (
+        starts, waiting, long_run, abandoned, list_speed, listed, bookkeeping, overhead,
+        untranslated,
+    )
+}  # fmt: skip
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ class Batch:
     work: BatchWork | None = None
     fetched: Fetched | None = None
     worker: int | None = None
-    is_requested = is_started = is_done = _is_released = False
+    is_requested = is_started = is_done = is_released = False
     serial = _open_tasks = 0
     finish_seconds = collate_seconds = 0.0
 
@@ -65,7 +65,7 @@ class Batch:
 
     def drop_errors_if_released(self, fetched: Fetched) -> None:
         """Errors hold frames that hold them in turn, and a thread may add one after `release`."""
-        if self._is_released:
+        if self.is_released:
             fetched.failures.clear()
             for table in fetched.tables:
                 table.results.failures.clear()
@@ -102,7 +102,7 @@ class Batch:
 
     def release(self) -> None:
         """Let go of the bytes and tensors, whoever may still hold the batch itself."""
-        self._is_released = True
+        self.is_released = True
         for requests in filter(None, self.requests):
             for request in requests.values():
                 request.cancel()

@@ -198,8 +198,10 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _fetch_options(self) -> FetchOptions:
         batching = self.collate_fn, self._auto_collation, self.drop_last
+        transform = None if self.transform is None else as_transform(self.transform)
+        marker = transform if hasattr(transform, "_marked") else None
         return FetchOptions(
-            self.dataset, self.leaves, *batching, self.transform is not None, self.on_error
+            self.dataset, self.leaves, *batching, transform is not None, self.on_error, marker
         )
 
     def _before_next_pass(self) -> Position:

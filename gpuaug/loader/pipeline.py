@@ -177,7 +177,7 @@ class Pipeline:
         if not fetched.has_leaves:
             batch.is_started = batch.is_done = True
             return
-        renderers = self._renderers or self._start_renderers()
+        renderers = self._renderers or self._start_renderers(fetched)
         if not batch.is_requested:
             files = batch.request_files(self._store)
             self._files_per_batch = max(self._files_per_batch, files)
@@ -188,7 +188,7 @@ class Pipeline:
         if started < self._render_depth:
             renderers.start(batch)
 
-    def _start_renderers(self) -> RenderPool:
+    def _start_renderers(self, first: Fetched) -> RenderPool:
         began, loader = perf_counter(), self._loader
         backend = self._session.open(loader)
         transform = None if loader.transform is None else as_transform(loader.transform)
@@ -202,7 +202,10 @@ class Pipeline:
         self._renderers = RenderPool(
             backend, self._store, transform, loader.dtype, collates_to, self._after
         )
-        self._renderers.start_threads(self._session.recorder.threads)
+        count = self._session.recorder.threads
+        if (steps := self._feed.steps) and any(map(self._renderers.is_costly, first.tables)):
+            count += loader.num_workers  # A thread waits while a worker runs a step for it.
+        self._renderers.start_threads(count, steps and steps.run)
         self._deadline += (loading := perf_counter() - began)  # Loading a backend is no stall.
         if self._watchdog.waiting_since is not None:
             self._watchdog.waiting_since += loading
@@ -241,13 +244,14 @@ class Pipeline:
 
     def _wait(self, batch: Batch) -> None:
         self._awaited = batch
-        if batch.fetched is None:
+        if batch.fetched is None or (self._feed.steps and self._feed.steps.running):
             self._feed.check()
-        if (renderers := self._renderers) is None:
+        if renderers := self._renderers:
+            renderers.pause.end()
+            self._feed.pause.end()
+        if renderers is None or self._feed.may_draw:
             self._get(self._wakeups)
             return
-        renderers.pause.end()
-        self._feed.pause.end()
         # Only during this wait is the user's code sure not to draw from the global generators.
         renderers.generators.put(None)
         self._get(self._wakeups)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ _LONGEST_PAUSE_SECONDS = 30.0
 _READ_PIXELS = 2**26
 # A run of this many pixels takes some milliseconds, which dwarfs the Python around it.
 _RUN_PIXELS = 2**20
-_COSTLY_ROWS = 8
+_COSTLY_ROWS = 64
 # Past this, the threads' own Python under the GIL costs more than another core gives.
 _MOST_THREADS = 32
 
@@ -109,11 +110,11 @@ class RenderPool:
         self._running = Threads()
         _pools.add(self)
 
-    def start_threads(self, count: int) -> None:
+    def start_threads(self, count: int, in_worker: Callable[..., list[Any]] | None) -> None:
         """Apart from construction, so that an interrupt here leaves a pool that can be stopped."""
         self.threads = [RenderThread() for _ in range(count)]
         for own in self.threads:
-            self._running.start("render", self._serve, own)
+            self._running.start("render", self._serve, own, in_worker)
 
     def start(self, batch: Batch) -> None:
         assert batch.fetched is not None
@@ -122,7 +123,7 @@ class RenderPool:
         tasks: list[tuple[Sequence[int], Task]] = []
         for table in batch.fetched.tables:
             rows = span = len(table.rows)
-            if self._is_costly(table):
+            if self.is_costly(table):
                 span = min(_COSTLY_ROWS, math.ceil(rows / len(self.threads)))
             for start in range(0, rows, span):
                 positions = list(range(start, min(rows, start + span)))
@@ -130,7 +131,7 @@ class RenderPool:
         batch.is_done = not tasks
         self._submit(batch, tasks)
 
-    def _is_costly(self, table: Table) -> bool:
+    def is_costly(self, table: Table) -> bool:
         return table.is_costly or bool(self._transform and self._transform._is_costly)
 
     def _submit(self, batch: Batch, tasks: list[tuple[Sequence[int], Task]]) -> None:
@@ -141,10 +142,12 @@ class RenderPool:
             )
             self._tokens.put(True)
 
-    def _serve(self, own: RenderThread) -> None:
+    def _serve(self, own: RenderThread, in_worker: Callable[..., list[Any]] | None) -> None:
         keep_torch_on_this_thread()
         own.ident = threading.get_ident()
         seeding.this_thread.permission = partial(self._with_generators, own)
+        if in_worker is not None:
+            seeding.this_thread.in_worker = partial(in_worker, lambda: not self._is_closed)
         while self._tokens.get() and not self._is_closed:
             self.pause.wait()
             with own.busy:
@@ -206,7 +209,7 @@ class RenderPool:
             table.results.failures[table.rows[position]] = error
 
         # NumPy drops the GIL so often that two threads plan more slowly than one does.
-        with contextlib.nullcontext() if self._is_costly(table) else self._planning_lock:
+        with contextlib.nullcontext() if self.is_costly(table) else self._planning_lock:
             runs = [run for planned in in_tables(opened, jobs, fail) for run in self._runs(planned)]
         self._submit(batch, [(run[0].rows.tolist(), partial(_render, run)) for run in runs])
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from gpuaug._errors import BadSample, Misuse
-from gpuaug.plan.steps.function import Portable
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.tracks import Plan, Track
+from gpuaug.transforms import conversion
 from gpuaug.transforms.base import Transform
-from gpuaug.translation import conversion
-from gpuaug.translation.seeding import seeded
+from gpuaug.translation.remote import Calls, Step
+from gpuaug.translation.seeding import seeded_calls, this_thread
 
 
-def is_torchvisions_own(kind: type) -> bool:
+def is_torchvisions_own(kind: Any) -> bool:
     """False for a subclass, which may override anything."""
     return kind.__module__.startswith("torchvision.transforms.")
 
@@ -29,13 +30,16 @@ class Foreign(Transform):
     _is_costly = True
 
     def __init__(self, step: Any) -> None:
-        self.name, self._step = _name_of(step), Portable(step)
+        self.name, self._step = _name_of(step), Step(step)
         v2 = sys.modules.get("torchvision.transforms.v2")
         self._is_v2 = v2 is not None and isinstance(step, v2.Transform)
         is_lambda = hasattr(step, "lambd")
         self._draws_from_torch_only = is_torchvisions_own(type(step)) and not is_lambda
         # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
         self._takes_targets = self._is_v2 and not is_lambda
+        # torchvision's `forward` would pass over an array, and move the targets alone.
+        forward = type(step).forward if self._takes_targets else None
+        self._takes_arrays = not (forward and is_torchvisions_own(forward))
 
     def _give(self, tracks: list[Track]) -> Iterable[Sequence[Any]]:
         """For each row, the values that `_call` gets. They may be pickled."""
@@ -47,7 +51,8 @@ class Foreign(Transform):
                 "gpuaug.transforms.Lambda. If it moves pixels, derive it from "
                 "gpuaug.transforms.Geometric."
             )
-        return zip(*(conversion.give(track, self._is_v2) for track in tracks), strict=True)
+        columns = (conversion.to_give(track, self._is_v2, self._takes_arrays) for track in tracks)
+        return zip(*columns, strict=True)
 
     @staticmethod
     def _call(step: Any, given: Sequence[Any]) -> Sequence[Any]:
@@ -69,8 +74,12 @@ class Foreign(Transform):
 
     def _extend(self, plan: Plan) -> None:
         tracks = [track.take(plan.rows) for track in plan.tracks]
-        rows = zip(self._give(tracks), plan.seeds().tolist(), strict=True)
-        results = [self._run(*row, plan.source) for row in rows]
+        rows = list(zip(plan.seeds().tolist(), self._give(tracks), strict=True))
+        run = partial(_run, self._call, self.name, plan.source)
+        calls = Calls(self.name, run, rows, [source.name for source in tracks[0].sources])
+        results = this_thread.in_worker(self._step, calls) or seeded_calls(
+            partial(run, self._step.function), rows, self._draws_from_torch_only
+        )
         try:
             self._take_back(plan, tracks, results)
         except (BadSample, TypeError) as error:
@@ -79,22 +88,29 @@ class Foreign(Transform):
                 f"what {self.name} returned is of no use: {problem}", plan.source
             ) from error
 
-    def _run(self, given: Sequence[Any], seed: int, source: str | None) -> list[Any]:
-        try:
-            with seeded(seed, self._draws_from_torch_only):
-                return list(map(conversion.unshared, self._call(self._step.function, given)))
-        except Exception as error:
-            kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
-            # Every sample comes as the same types, so a step that cannot take them is at fault.
-            fault = Misuse if isinstance(error, TypeError | AttributeError) else BadSample
-            raise fault(
-                f"{self.name} raised {type(error).__name__}: {error}. It was given {kinds}; an "
-                "image is a tensor only after ToImage or ToTensor, or if it began as one.",
-                source,
-            ) from error
-
     def __repr__(self) -> str:
         return f"{self.name} (as it is)"
+
+
+def _run(
+    call: Callable[[Any, Sequence[Any]], Sequence[Any]],
+    name: str,
+    source: str | None,
+    step: Any,
+    given: Sequence[Any],
+) -> list[Any]:
+    given = list(map(conversion.presented, given))
+    try:
+        return list(map(conversion.unshared, call(step, given)))
+    except Exception as error:
+        kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
+        # Every sample comes as the same types, so a step that cannot take them is at fault.
+        fault = Misuse if isinstance(error, TypeError | AttributeError) else BadSample
+        raise fault(
+            f"{name} raised {type(error).__name__}: {error}. It was given {kinds}; an image is a "
+            "tensor only after ToImage or ToTensor, or if it began as one.",
+            source,
+        ) from error
 
 
 def _name_of(step: Any) -> str:

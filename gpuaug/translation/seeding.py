@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _TAKE_A_GENERATOR = frozenset({
     "uniform_",
 })  # fmt: skip
 
+_TURN_SECONDS = 0.005
 _turn = threading.RLock()
 
 
@@ -30,13 +32,17 @@ class _Thread(threading.local):
     permission: Callable[[], AbstractContextManager[None]] = nullcontext
     """Waits until the user's code cannot draw. A thread that runs beside that code sets it."""
 
+    in_worker: Callable[..., list[Any]] = staticmethod(lambda step, calls: [])
+    """The results of a step's `remote.Calls`, if this thread has a worker to make them."""
+
 
 this_thread = _Thread()
 
 
 def _forget_the_parents_threads() -> None:
     global _turn
-    _turn, this_thread.permission = threading.RLock(), nullcontext
+    _turn = threading.RLock()
+    vars(this_thread).clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -62,26 +68,42 @@ class _OwnGenerator(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-@contextmanager
-def seeded(seed: int, torch_only: bool = False) -> Iterator[None]:
-    """Seed torch, `gpuaug.rng()`, `random` and `numpy.random` for a while."""
-    shared = nullcontext() if torch_only else _borrowed_globals(seed)
-    with shared, nested_scope(b"%d" % seed), _OwnGenerator(seed):
-        yield
+def seeded_calls(
+    function: Callable[[Any], Any], rows: Iterable[tuple[int, Any]], torch_only: bool = False
+) -> list[Any]:
+    """`function(given)` for each row, with its seed in torch, `rng()`, `random` and NumPy."""
+    rows, results = iter(rows), []
+    row = next(rows, None)
+    while row is not None:
+        # Borrowing costs more than a quick step does, but the user may be waiting for its end.
+        with nullcontext() if torch_only else _borrowed_globals():
+            until = perf_counter() + _TURN_SECONDS
+            while row is not None and perf_counter() < until:
+                results.append(_seeded_call(function, *row, torch_only))
+                row = next(rows, None)
+    return results
+
+
+def _seeded_call(function: Callable[[Any], Any], seed: int, given: Any, torch_only: bool) -> Any:
+    if not torch_only:
+        torch.default_generator.manual_seed(seed)
+        random.seed(b"%d" % seed)
+        np.random.seed(random.getrandbits(32))
+    with _OwnGenerator(seed) if torch_only else nested_scope(b"%d" % seed):
+        return function(given)
 
 
 @contextmanager
-def _borrowed_globals(seed: int) -> Iterator[None]:
+def _borrowed_globals() -> Iterator[None]:
     """These generators have no state per thread, so threads take turns, and each puts it back."""
     permission = this_thread.permission
     with permission(), _turn:
         this_thread.permission = nullcontext  # The step may run another such step.
-        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-        random.seed(b"%d" % seed)
-        np.random.seed(random.getrandbits(32))
+        states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
         try:
             yield
         finally:
             this_thread.permission = permission
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])

@@ -69,7 +69,7 @@ def what_is_stuck(
     found = feed.locate(batch) if batch else None
     is_rendering = batch is not None and batch.is_started and not batch.is_done
     busy = [(held, own) for own in threads if is_rendering and (held := own.batch)]
-    if busy:
+    if busy and not (found and found.step):
         facts = _in_rendering(*min(busy, key=lambda one: (one[0] is not batch, [*one[1].rows])))
         return f"{facts}\n{_in_dataset(found)}" if found else facts
     if found:
@@ -81,6 +81,8 @@ def what_is_stuck(
 
 
 def _in_dataset(found: FetchLocation) -> str:
+    if found.step:
+        return f"An untranslated step is stuck in {found.place}, {found.step}:\n{found.stack}"
     samples = _samples(found.batch.request.indices, found.row) if found.batch else "its start"
     return f"The dataset stage is stuck in {found.place}, on {samples}:\n{found.stack}"
 

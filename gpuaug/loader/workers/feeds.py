@@ -16,12 +16,14 @@ class LocalFeed:
 
     depth = 0
     """How many batches it should have in hand to stay busy."""
+    steps = None
 
     def __init__(self, options: FetchOptions, pipe_seed: int | None, in_background: bool) -> None:
         self._at, self.pause = [NO_ROW], ThreadPause()
         self._fetcher = Fetcher(options, self._at, pipe_seed)
         self._busy: tuple[Batch, int] | None = None
         self._inbox: SimpleQueue[Batch | None] = SimpleQueue()
+        self._last: Batch | None = None
         self._is_closed = False
         self._in_background, self._threads = in_background, Threads()
 
@@ -34,6 +36,7 @@ class LocalFeed:
     def submit(self, batch: Batch) -> None:
         """Fetch the batch, now or later, and `deliver` it."""
         if self._in_background:
+            self._last = batch
             self._inbox.put(batch)
         else:
             self._fetch(batch)
@@ -52,6 +55,11 @@ class LocalFeed:
                 self._fetch(batch)
             except BaseException as error:  # Such as SystemExit, which must not end in silence.
                 batch.deliver(Fetched(error=error))
+
+    @property
+    def may_draw(self) -> bool:
+        """Whether the dataset's code may be drawing from this process's generators."""
+        return self._last is not None and self._last.fetched is None and not self._last.is_released
 
     def end_stream(self, batch: Batch) -> bool:
         """Note that an iterable dataset ran out at this batch. True if no stream is left."""
@@ -75,13 +83,15 @@ class LocalFeed:
 class PoolFeed:
     """One pass's use of a pool. Batches go to the workers in turn, as they do in torch."""
 
+    may_draw = False
+
     def __init__(
         self, pool: Pool, is_kept: bool, depth: int, in_order: bool, pipe_seed: int | None
     ) -> None:
         self._pool, self._is_kept, self._in_order = pool, is_kept, in_order
         self._stream, self._pipe_seed = next(pool.request_ids), pipe_seed
         self._workers = list(range(pool.setup.workers))
-        self._last, self.pause = -1, pool.pause
+        self._last, self.pause, self.steps = -1, pool.pause, pool.steps
         self.depth, self.start = depth * len(self._workers), pool.start
 
     def submit(self, batch: Batch) -> None:
@@ -107,8 +117,8 @@ class PoolFeed:
         self._pool.check()
 
     def locate(self, batch: Batch) -> FetchLocation | None:
-        is_held = batch.fetched is None and not self._pool.is_closed
-        return self._pool.locate(batch.worker) if is_held and batch.worker is not None else None
+        worker = batch.worker if batch.fetched is None else next(iter([*self.steps.running]), None)
+        return None if worker is None or self._pool.is_closed else self._pool.locate(worker)
 
     def close(self, patience: float) -> None:
         pool = self._pool

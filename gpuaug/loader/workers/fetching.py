@@ -36,6 +36,8 @@ class FetchOptions(NamedTuple):
     drop_last: bool
     has_transform: bool
     on_error: str
+    marker: Any
+    """The transform, if its `_marked(sample)` finds the leaves, as by Albumentations' keys."""
 
     @property
     def has_own_collate(self) -> bool:
@@ -187,7 +189,7 @@ class Fetcher:
 
     def _tabulate(self, values: Any, fetched: Fetched) -> None:
         """`__getitems__` may return anything that collate_fn understands, which makes no table."""
-        marks = self._options.leaves
+        marks, marker = self._options.leaves, self._options.marker
         if not isinstance(values, list | tuple) or len(values) != len(fetched.indices):
             if self._options.has_transform or marks:
                 raise Misuse("__getitems__ must return a list with one sample for each index.")
@@ -202,7 +204,11 @@ class Fetcher:
                 raise _NoSample("the dataset returned None. Return a sample, or raise an error.")
             if not self._expects_leaves and not (plain := Table(samples, rows, False)).leaves:
                 return plain
-            return Table([marked(sample, marks) for sample in samples] if marks else samples, rows)
+            samples = [marked(sample, marks) for sample in samples] if marks else samples
+            for at, row in enumerate(rows if marker else ()):
+                with nested_scope(fetched.keys[row] + b"/mark"):
+                    samples[at] = marker._marked(samples[at])
+            return Table(samples, rows)
 
         rows = [row for row in range(len(values)) if row not in fetched.failures]
         fetched.tables = in_tables(rows, table, fail)

@@ -38,6 +38,7 @@ from gpuaug.loader.workers.fetching import (
     FetchRequest,
     shard_pipe,
 )
+from gpuaug.loader.workers.steps import CLOSED, StepClient, StepServer
 
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 """Asks a worker for its stack. It is ignored by default, so an early one kills nothing."""
@@ -63,12 +64,11 @@ class WorkerSetup(NamedTuple):
     ranks: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # With spawn, `leaves` and collate_fn may still be lambdas.
-        options = self.options
-        leaves, collate_fn = transport.ByValue(options.leaves), options.collate_fn
-        if "<" in getattr(collate_fn, "__qualname__", ""):
-            collate_fn = transport.ByValue(collate_fn)  # type: ignore[assignment]
-        return WorkerSetup, (options._replace(leaves=leaves, collate_fn=collate_fn), *self[1:])  # type: ignore[arg-type]
+        # With spawn, `leaves`, collate_fn and a transform's steps may still be lambdas.
+        is_local = "<" in getattr(self.options.collate_fn, "__qualname__", "")
+        names = "leaves", "marker", *["collate_fn"] * is_local
+        by_value: Any = {name: transport.ByValue(getattr(self.options, name)) for name in names}
+        return WorkerSetup, (self.options._replace(**by_value), *self[1:])
 
 
 class WorkerRequest(NamedTuple):
@@ -87,6 +87,8 @@ class FetchLocation(NamedTuple):
     row: int
     place: str
     stack: str
+    step: str | None = None
+    """The untranslated step and its file, if it is busy with that instead."""
 
 
 class Worker(NamedTuple):
@@ -105,7 +107,7 @@ class Pool:
         self.request_ids = itertools.count()
         self._workers: list[Worker] = []
         self._threads = Threads()
-        self.pause = ThreadPause()
+        self.pause, self.steps = ThreadPause(), StepClient()
         self._outbox: SimpleQueue[tuple[int, Any] | None] = SimpleQueue()
         self._lost: int | Exception | None = None
         self._states = np.zeros((0, 3), np.int64)
@@ -126,9 +128,11 @@ class Pool:
     def _start(self, number: int, status: torch.Tensor) -> None:
         context = self._context
         (pipe, their_pipe), (stacks, their_stacks) = context.Pipe(), context.Pipe(duplex=False)
-        arguments = self.setup, number, their_pipe, their_stacks, status
+        calls, their_calls = context.Pipe()
+        self.steps.idle.put((number, calls))
+        arguments = self.setup, number, their_pipe, their_calls, their_stacks, status
         process = context.Process(target=_serve, args=arguments, daemon=True)
-        with their_pipe, their_stacks:
+        with their_pipe, their_calls, their_stacks:
             process.start()
         self._workers.append(Worker(process, pipe, stacks))
 
@@ -174,7 +178,7 @@ class Pool:
 
     def check(self) -> None:
         if self.is_closed:
-            raise RuntimeError("The loader's workers were closed during this pass. Start another.")
+            raise RuntimeError(CLOSED)
         if isinstance(self._lost, Exception):
             time.sleep(0.2)  # A worker that dies takes its unclaimed shared memory with it.
         for number, worker in enumerate(self._workers):
@@ -196,6 +200,8 @@ class Pool:
         indices = batch.request.indices if batch else ()
         if 0 <= row < len(indices) and indices[row] is not None:
             how += f" while fetching dataset[{indices[row]!r}]"
+        elif step := self._step_in(number):
+            how += f" while running {step}"
         return (
             f"DataLoader worker {number} (pid {process.pid}) exited unexpectedly: it {how}. "
             + _REMEDIES.get(name or "", _USUAL_REMEDY)
@@ -204,6 +210,12 @@ class Pool:
     def _busy_with(self, number: int) -> tuple[Batch | None, int]:
         state = self._states[number]
         return self.in_flight.get(int(state[REQUEST])), int(state[ROW])
+
+    def _step_in(self, number: int) -> str | None:
+        calls, (batch, row) = self.steps.running.get(number), self._busy_with(number)
+        if calls is None or batch is not None or not 0 <= row < len(calls.rows):
+            return None
+        return " on ".join([calls.name, *calls.sources[row : row + 1]])
 
     def locate(self, number: int) -> FetchLocation:
         worker, stack = self._workers[number], b""
@@ -217,7 +229,9 @@ class Pool:
                     stack += part
         # faulthandler lists the innermost call first, under a heading.
         frames = stack.decode(errors="replace").splitlines(keepends=True)[12:0:-1]
-        return FetchLocation(*self._busy_with(number), place, "".join(frames))
+        return FetchLocation(
+            *self._busy_with(number), place, "".join(frames), self._step_in(number)
+        )
 
     def close(self, patience: float = PATIENCE_SECONDS) -> None:
         # With no thread to tell them, workers would only be waited for in vain.
@@ -232,6 +246,7 @@ class Pool:
             if process.is_alive():
                 process.kill()
                 process.join(PATIENCE_SECONDS)
+        self.steps.close()
         self._threads.join()
         workers, self._workers = self._workers, []
         for process, pipe, stacks in workers:
@@ -246,15 +261,26 @@ class Pool:
 
 
 def _serve(
-    setup: WorkerSetup, worker: int, pipe: Connection, stacks: Connection, status: Any
+    setup: WorkerSetup,
+    worker: int,
+    pipe: Connection,
+    calls: Connection,
+    stacks: Connection,
+    status: Any,
 ) -> None:
     state = memoryview(status[worker].numpy())
     _take_over_process(stacks)
     Threads().start("orphan", _exit_if_abandoned, os.getppid(), state)
+    steps = StepServer(calls, state, worker)
     problem = _initialise(setup, worker)
     fetchers: dict[int, Fetcher] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # The main process has gone.
-        while (request := pipe.recv()) is not None and not state[STOP]:
+        while not state[STOP]:
+            if calls in wait([calls, pipe]):  # These are for earlier batches.
+                steps.answer()
+                continue
+            if (request := pipe.recv()) is None or state[STOP]:
+                break
             if request.batch is None:
                 fetchers.pop(request.stream, None)
                 continue
@@ -262,7 +288,7 @@ def _serve(
                 fetchers[request.stream] = Fetcher(setup.options, state, request.pipe_seed, worker)
             state[REQUEST] = request.request_id
             fetched = problem or fetchers[request.stream].fetch(request.batch)
-            pipe.send_bytes(transport.pack(request.request_id, fetched, worker))
+            pipe.send_bytes(transport.pack(request.request_id, fetched, worker, steps.inherited))
             state[REQUEST] = NO_REQUEST
             fetched.failures.clear()  # Their tracebacks hold frames that hold them in turn.
             del fetched

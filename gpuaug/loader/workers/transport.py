@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import traceback
+from collections.abc import Container
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
@@ -17,6 +18,8 @@ from gpuaug._errors import SampleError
 from gpuaug._redaction import redact
 from gpuaug.loader.failures import DESCRIPTORS_REMEDY, shortage_remedy
 from gpuaug.loader.workers.fetching import Fetched
+from gpuaug.plan.steps.function import Portable
+from gpuaug.translation import remote
 
 E = TypeVar("E", bound=BaseException)
 
@@ -34,29 +37,32 @@ SHARED_MEMORY_REMEDY = (
 )
 
 
-def pack(request_id: int, fetched: Fetched, worker: int) -> memoryview:
-    """A message for `pickle.loads`. If the batch cannot travel, it holds the error instead."""
+def pack(request_id: int, fetched: Fetched, worker: int, steps: Container[Any]) -> memoryview:
+    """A message for `pickle.loads`. If the batch cannot travel, it holds the error instead.
+
+    `steps` has the tokens of the untranslated steps that every worker has.
+    """
     try:
-        return ForkingPickler.dumps((request_id, _sendable(fetched, worker)))
+        return ForkingPickler.dumps((request_id, _sendable(fetched, worker, steps)))
     except Exception as error:
         error.add_note(f"The samples {list(fetched.indices)} could not be sent from their worker.")
-        return ForkingPickler.dumps((request_id, Fetched(error=_portable(error, worker))))
+        return ForkingPickler.dumps((request_id, Fetched(error=portable(error, worker))))
 
 
-def _sendable(fetched: Fetched, worker: int) -> Fetched:
+def _sendable(fetched: Fetched, worker: int, steps: Container[Any]) -> Fetched:
     failures = {
-        row: failure._replace(cause=_portable(failure.cause, worker))
+        row: failure._replace(cause=portable(failure.cause, worker))
         for row, failure in fetched.failures.items()
     }
     return replace(
         fetched,
-        tables=_Tables(fetched.tables) if fetched.tables else (),  # type: ignore[arg-type]
+        tables=_Tables(fetched.tables, steps) if fetched.tables else (),  # type: ignore[arg-type]
         failures=failures,
-        error=fetched.error and _portable(fetched.error, worker),
+        error=fetched.error and portable(fetched.error, worker),
     )
 
 
-def _portable(error: E, worker: int) -> E | RuntimeError:
+def portable(error: E, worker: int) -> E | RuntimeError:
     """A copy that is sure to unpickle, with the worker's traceback as a note."""
     text = "".join(traceback.format_exception(error))
     copy: E | RuntimeError
@@ -80,12 +86,19 @@ class ByValue:
         self._value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stream = io.BytesIO()
-        _Pickler(stream, protocol=5).dump(self._value)
-        return pickle.loads, (stream.getvalue(),)
+        return pickle.loads, (dumps(self._value),)
+
+
+def dumps(value: Any, steps: Container[Any] | None = None, **options: Any) -> bytes:
+    pickler = _Pickler(stream := io.BytesIO(), protocol=5, **options)
+    pickler.steps = steps
+    pickler.dump(value)
+    return stream.getvalue()
 
 
 class _Pickler(pickle.Pickler):
+    steps: Container[Any] | None
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         # What can be imported goes by name, so that the user's classes stay the same classes.
@@ -94,6 +107,9 @@ class _Pickler(pickle.Pickler):
                 import cloudpickle
 
                 return pickle.loads, (cloudpickle.dumps(value),)
+        elif kind is remote.Step and self.steps is not None:
+            is_shared = value.token in self.steps
+            return remote.named, (value.token if is_shared else dumps(Portable(value.function)),)
         elif kind is np.ndarray:
             if not value.flags.forc:
                 return np.ascontiguousarray(value).__reduce_ex__(5)
@@ -114,8 +130,8 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
 class _Tables:
     """Unpickles as `tables`, with all their large arrays in one block of shared memory."""
 
-    def __init__(self, tables: Any) -> None:
-        self._tables = tables
+    def __init__(self, tables: Any, steps: Container[Any]) -> None:
+        self._tables, self._steps = tables, steps
         self._large: list[memoryview] = []
 
     def _stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
@@ -125,10 +141,9 @@ class _Tables:
         return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stream = io.BytesIO()
-        _Pickler(stream, protocol=5, buffer_callback=self._stays_in_band).dump(self._tables)
+        pickled = dumps(self._tables, self._steps, buffer_callback=self._stays_in_band)
         if not self._large:
-            return pickle.loads, (stream.getvalue(),)
+            return pickle.loads, (pickled,)
         spans, end = [], 0
         for view in self._large:
             start = end + -end % _ALIGNMENT
@@ -136,7 +151,7 @@ class _Tables:
         block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(end))
         for (start, stop), view in zip(spans, self._large, strict=True):
             block.numpy()[start:stop] = view
-        return _load_tables, (stream.getvalue(), block, spans)
+        return _load_tables, (pickled, block, spans)
 
 
 def _load_tables(pickled: bytes, block: torch.Tensor, spans: list[tuple[int, int]]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,20 +18,34 @@ from gpuaug.samples.leaves import Image, Masks, PixelLeaf
 from gpuaug.samples.sources import InMemory, as_array, in_memory, is_pil_image
 from gpuaug.samples.tracks import Plan, Track
 
-_OFF_THE_CANVAS = (-2.0, -2.0, -1.0, -1.0)
 _KINDS_IN_MEMORY = {"<tensor>": "tensor", "<array>": "array"}
+
+
+class Picture(NamedTuple):
+    """HW or HWC pixels that stand for a "pil", "array" or "tensor" image on their way to or
+    from a step. Converting them is left to the step's process, since workers share no GIL."""
+
+    pixels: np.ndarray
+    kind: str
+    is_v2: bool = False
 
 
 def give(track: Track, tv_tensors: bool) -> list[Any]:
     """Each leaf's present value. Anything but an image needs `tv_tensors`."""
+    return list(map(presented, to_give(track, tv_tensors, arrays=True)))
+
+
+def to_give(track: Track, tv_tensors: bool, arrays: bool) -> list[Any]:
+    """The same, yet to be `presented`. Without `arrays`, tensors take their place."""
     leaf, sizes = track.leaf, list(map(tuple, track.sizes.tolist()))
     if isinstance(leaf, Image):
-        images = map(_image, leaf._compute(track), _kinds(track))
-        return [_tv().Image(x) if tv_tensors and torch.is_tensor(x) else x for x in images]
+        kinds = (kind if arrays or kind != "array" else "tensor" for kind in _kinds(track))
+        return [Picture(*row, tv_tensors) for row in zip(leaf._compute(track), kinds, strict=True)]
     if isinstance(leaf, Boxes):
         moved = MovedBoxes(track)
         rows = zip(moved.split(moved.corners.astype(np.float32)), sizes, strict=True)
-        options = {"format": "XYXY", "clamping_mode": "soft" if leaf._clip else None}
+        format = "XYXYXYXY" if leaf._is_rotated else "XYXY"
+        options = {"format": format, "clamping_mode": "soft" if leaf._clip else None}
         return [_tv().BoundingBoxes(x, canvas_size=size, **options) for x, size in rows]
     if isinstance(leaf, Keypoints):
         rows = zip(leaf._compute(track), sizes, strict=True)
@@ -45,7 +59,11 @@ def _tv() -> Any:
     return tv_tensors
 
 
-def _image(pixels: np.ndarray, kind: str) -> Any:
+def presented(value: Any) -> Any:
+    """What a step is to see of a value that was given for it."""
+    if type(value) is not Picture:
+        return value
+    pixels, kind, is_v2 = value
     if kind == "array":
         return pixels
     fits_pil = pixels.dtype == np.uint8 and pixels.shape[2:] <= (4,)
@@ -53,7 +71,8 @@ def _image(pixels: np.ndarray, kind: str) -> Any:
         import PIL.Image
 
         return PIL.Image.fromarray(pixels)
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
+    tensor = torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
+    return _tv().Image(tensor) if is_v2 else tensor
 
 
 def _kinds(track: Track) -> np.ndarray:
@@ -73,6 +92,8 @@ def unshared(result: Any) -> Any:
     """A step's result, safe from its next call: it may give every sample the same buffer."""
     if isinstance(result, PixelLeaf):
         return np.array(result)
+    if is_pil_image(result) and result.mode in ("L", "RGB"):
+        return Picture(np.array(result), "pil")
     if isinstance(result, np.ndarray) or is_pil_image(result):
         return result.copy()
     return result.clone() if torch.is_tensor(result) else result
@@ -99,6 +120,7 @@ def take_back(plan: Plan, tracks: list[Track], results: list[list[Any]]) -> None
 def _pixels(track: Track, results: tuple[Any, ...]) -> Track:
     sources: list[Any] = []
     for source, result in zip(track.sources, results, strict=True):
+        result = result.pixels if type(result) is Picture else result
         if isinstance(track.leaf, Masks):
             pixels = as_array(result).astype(np.uint8).transpose(1, 2, 0)
             _check_rows(pixels.shape[2], source.channels, "instance masks")
@@ -106,12 +128,16 @@ def _pixels(track: Track, results: tuple[Any, ...]) -> Track:
             is_image = isinstance(track.leaf, Image)
             pixels = in_memory(result, Reading("unchanged")).pixels if is_image else _map(result)
         sources.append(InMemory(np.ascontiguousarray(pixels), source.name))
-    kinds: Any = (
-        "pil" if is_pil_image(x) else "tensor" if torch.is_tensor(x) else "array" for x in results
-    )
+    kinds: Any = map(_kind_of, results)
     ops: Ops = [(np.array(rows), Present(kind)) for kind, rows in groups(kinds).items()]
     sizes = np.array([source.pixels.shape[:2] for source in sources])
     return Track(track.leaves, sources, sizes, ops, sizes)
+
+
+def _kind_of(result: Any) -> str:
+    if type(result) is Picture or is_pil_image(result):
+        return "pil"
+    return "tensor" if torch.is_tensor(result) else "array"
 
 
 def _map(result: Any) -> np.ndarray:
@@ -132,23 +158,12 @@ def _check_rows(found: int, expected: int, what: str) -> None:
 def _boxes(track: Track, result: Any, size: Size) -> Boxes | None:
     """For a track of one row. None if the step left them as they were."""
     moved = MovedBoxes(track)
-    before, keep = moved.corners, moved.keep
-    returned = Boxes(result, format=getattr(result, "format", "xyxy"))
-    corners = returned._corners
-    _check_rows(len(corners), len(before), "boxes")
-    if size == tuple(track.sizes[0]) and np.array_equal(corners, before.astype(np.float32)):
+    usual = "xyxyxyxy" if track.leaf._is_rotated else "xyxy"
+    corners = Boxes(result, format=getattr(result, "format", usual))._corners
+    _check_rows(len(corners), len(moved.corners), "boxes")
+    if size == tuple(track.sizes[0]) and np.array_equal(corners, moved.corners.astype(np.float32)):
         return None
-    boxes = copy.copy(track.leaf)
-    first, last = ((xyxy[:, 2:] - xyxy[:, :2]).prod(1) for xyxy in (moved.start, corners))
-    boxes._area_gains = boxes._area_gains * np.divide(
-        last, first, np.ones_like(last), where=first > 0
-    )
-    # torchvision flattens a box that has left the canvas against its side.
-    keep &= (last > 0) | (first == 0)
-    if not boxes._stack:
-        corners[~keep] = _OFF_THE_CANVAS
-    boxes._corners = corners / (size[::-1] * 2) if boxes._held_relative else corners
-    return boxes
+    return track.leaf._moved_to(corners, size, moved)
 
 
 def _points(track: Track, result: Any, size: Size) -> Keypoints | None:
