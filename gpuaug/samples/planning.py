@@ -150,7 +150,10 @@ class Planner:
         if not boxes._stack:
             self._mind_strangers(column, picks)
             given = list(map(ndarray.__getitem__, given, keeps))
-        self._store((column.path, view), map(torch.from_numpy, given))
+        self._store((column.path, view), tensors := list(map(torch.from_numpy, given)))
+        if moved.shares is not None:
+            for tensor, shares, keep in zip(tensors, moved.split(moved.shares), keeps, strict=True):
+                setattr(tensor, tags.SHARES, shares[keep].tolist())
         for key, field in column.fields:
             if field.leaf is None:
                 rows = list(map(_kept, picked(field.values, self._positions), picks))

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from gpuaug.plan.draws import TableDraws, next_key
-from gpuaug.plan.ops import Op
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments
 from gpuaug.transforms.base import Transform
-from gpuaug.transforms.mixing.batches import with_boxes_after
+from gpuaug.transforms.mixing.table import transformed
 
 _MIXERS_APART = (
     "MixUp, CutMix and Mosaic need a whole batch, so they cannot be part of transform=. Pass them "
-    "as the loader's batch_transform=, alone or in a container that holds nothing else."
+    "as the loader's batch_transform=, along with the steps that are to follow them."
 )
 
 
@@ -41,8 +41,6 @@ def _steps(transforms: Iterable[Any], owner: str, views: bool = False) -> list[T
     if not isinstance(transforms, Iterable):
         raise TypeError(f"{owner} takes a list of transforms, not {transforms!r}.")
     steps = [(as_transform if owner == "Views" else _translated)(step) for step in transforms]
-    if len({step._on_batches for step in steps if not step._follows_mixers}) > 1:
-        raise TypeError(_MIXERS_APART)
     if sum(step._view_count() is not None for step in steps) > views:
         raise ValueError(
             f"{owner} cannot hold {'a second ' * views}Views, since every sample must give the "
@@ -58,8 +56,26 @@ class BatchPlan(Plan):
         self.rows, self.draws, self.views = np.arange(1), TableDraws([next_key()]), None
         self.batches = [batch]  # A list, so that the plan's parts share it.
 
-    def add(self, *ops: Op) -> None:
-        self.batches[0] = with_boxes_after(ops, self.batches[0])
+
+def on_batch(step: Any, batch: Any) -> Any:
+    """What a loader's `batch_transform` makes of a finished batch."""
+    records = isinstance(step, Transform) and type(step).__call__.__module__.startswith("gpuaug.")
+    return transformed(batch, step) if records and not step._on_batches else step(batch)
+
+
+def _in_turn(plan: Plan, steps: Sequence[Transform]) -> None:
+    if not isinstance(plan, BatchPlan):
+        for step in steps:
+            for branch in plan.branches():
+                step._extend(branch)
+        return
+    # The steps between two mixers make one table, and so are fused.
+    for mixes, run in groupby(steps, lambda step: step._on_batches):
+        if mixes:
+            for step in run:
+                step._extend(plan)
+        else:
+            plan.batches[0] = transformed(plan.batches[0], Compose(run))
 
 
 class _Container(Transform):
@@ -82,7 +98,7 @@ class _Container(Transform):
     def _extend_chosen(self, plan: Plan, choices: np.ndarray) -> None:
         for number, step in enumerate(self.transforms):
             if chosen := plan.where(choices == number):
-                step._extend(chosen)
+                _in_turn(chosen, [step])
 
 
 class Compose(_Container):
@@ -92,9 +108,7 @@ class Compose(_Container):
         self.transforms = _steps(transforms, "Compose", views=True)
 
     def _extend(self, plan: Plan) -> None:
-        for step in self.transforms:
-            for branch in plan.branches():
-                step._extend(branch)
+        _in_turn(plan, self.transforms)
 
     def _view_count(self) -> int | None:
         return next(filter(None, (step._view_count() for step in self.transforms)), None)
@@ -109,8 +123,7 @@ class RandomApply(_Container):
 
     def _extend(self, plan: Plan) -> None:
         if chosen := plan.sometimes(self.p):
-            for step in self.transforms:
-                step._extend(chosen)
+            _in_turn(chosen, self.transforms)
 
 
 class RandomChoice(_Container):

@@ -1,43 +1,22 @@
-"""Sorts the entries of a finished batch, and moves windows and annotations between its samples."""
+"""Sorts the entries of a finished batch, and pastes and joins those of several samples."""
 
 from __future__ import annotations
 
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gpuaug.device import upload
-from gpuaug.plan.geometry import Size, scaling
-from gpuaug.plan.ops import Op, Warp, crop
 from gpuaug.samples import nest
-from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.nest import Path
-from gpuaug.samples.tags import ROLE
-from gpuaug.samples.tracks import Track
+from gpuaug.samples.tags import LOOK, ROLE, SHARES, inherit
 
 LabelsGetter = Callable[[Any], Any] | str | None
 
 _NO_TARGET = re.compile(r"(^|_)(ids?|idx|index|indices|size)$", re.IGNORECASE)
-
-
-class BoxColumn(NamedTuple):
-    """How a batch's boxes are written, and the paths of the entries with a row for each box."""
-
-    format: str
-    relative: bool
-    fields: list[Path]
-
-
-def entry(batch: Any, path: Path) -> Any:
-    for key in path:
-        keys, values = nest.entries(batch) or ((), ())
-        batch = values[keys.index(key)]
-    return batch
 
 
 def with_entries(node: Any, changed: Mapping[Path, Any], path: Path = ()) -> Any:
@@ -56,15 +35,24 @@ def describe(path: Path) -> str:
     return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
-def role_of(value: Any) -> tuple[Any, ...]:
-    """What the loader noted of a tensor, or of a list's first; ("",) if it noted nothing."""
-    first = value[0] if isinstance(value, list) and value else value
+def note_of(value: Any, tag: str) -> tuple[Any, ...]:
+    """What the loader noted of a tensor, or of a list's first."""
+    return getattr(value[0] if isinstance(value, list) and value else value, tag, ())
+
+
+def is_tv_tensor(value: Any, kind: str = "TVTensor") -> bool:
     tv = sys.modules.get("torchvision.tv_tensors")
-    if tv and isinstance(first, tv.Mask):
+    return tv is not None and isinstance(value, getattr(tv, kind))
+
+
+def role_of(value: Any) -> tuple[Any, ...]:
+    """("",) if nothing tells."""
+    is_list = isinstance(value, list) and len(value) > 0
+    if is_tv_tensor(value[0] if is_list else value, "Mask"):
         return ("map",)
-    role = getattr(first, ROLE, ("",))
+    role = note_of(value, ROLE) or ("",)
     # Images and maps are never batched as lists, so this list is part of the nest.
-    return ("",) if first is not value and (role[0] in ("image", "map", "stacked")) else role
+    return ("",) if is_list and role[0] in ("image", "map", "stacked") else role
 
 
 def _is_listed(node: Any) -> bool:
@@ -79,23 +67,41 @@ class Parts:
         ends = nest.ends(batch, stop=_is_listed)
         self.rest: dict[Path, Any] = {p: v for p, v in ends if isinstance(v, torch.Tensor | list)}
         self.boxes = {
-            path: BoxColumn(role[1], role[2], self._take_fields(path, *role[3:]))
+            path: self._take_fields(path, *role[3:5])
             for path, column in list(self.rest.items())
             if (role := role_of(column))[0] == "boxes"
         }
         self.points, self.masks = self._take("points"), self._take("masks")
         self._take("boxes")
         self.images, self.maps = self._take_dense()
-        self.count, _, *self.size = next(iter(self.images.values())).shape
+        self.first_images = next(iter(self.images.values()))
+        self.count, _, *self.size = self.first_images.shape
         self.labels = self._take_labels(labels_getter)
+
+    def __getitem__(self, path: Path) -> Any:
+        entry = self.batch
+        for key in path:
+            keys, values = nest.entries(entry) or ((), ())
+            entry = values[keys.index(key)]
+        return entry
+
+    @property
+    def objects(self) -> list[Path]:
+        """Boxes and their fields, instance masks and points: the entries that are lists."""
+        fields = [path for own in self.boxes.values() for path in own.values()]
+        return list(dict.fromkeys([*self.boxes, *fields, *self.masks, *self.points]))
+
+    def geometry(self, path: Path) -> Any:
+        """Equal for the entries of one group and view."""
+        return (note_of(self[path], LOOK) or note_of(self.first_images, LOOK) or (0, 0))[1]
 
     def _take(self, role: str) -> dict[Path, Any]:
         paths = [path for path, value in self.rest.items() if role_of(value)[0] == role]
         return {path: self.rest.pop(path) for path in paths}
 
-    def _take_fields(self, path: Path, keys: tuple[Any, ...], viewed: bool) -> list[Path]:
+    def _take_fields(self, path: Path, keys: tuple[Any, ...], viewed: bool) -> dict[Any, Path]:
         above, view = (path[:-2], path[-1:]) if viewed else (path[:-1], ())
-        parent = entry(self.batch, above)
+        parent = self[above]
         siblings = (nest.entries(parent) or ((), ()))[0]
         positions = [nest.position_of(key, parent, siblings) for key in keys]
         if None in positions:
@@ -107,7 +113,7 @@ class Parts:
         for other, value in list(self.rest.items()):
             if not _is_listed(value) and any(other[: len(field)] == field for field in fields):
                 del self.rest[other]
-        return fields
+        return dict(zip(keys, fields, strict=True))
 
     def _take_dense(self) -> tuple[dict[Path, torch.Tensor], dict[Path, torch.Tensor]]:
         """Images, and masks or depth maps. Where the loader noted nothing, shapes tell."""
@@ -184,118 +190,49 @@ def _usual_labels(batch: Any) -> Any:
     return named.get("labels", next((v for key, v in named.items() if "label" in key), None))
 
 
-class Tile(NamedTuple):
-    """A window of `size` at `start` in the sample `source`, shown at `corner`; both (top, left)."""
+class Tiles(NamedTuple):
+    """Windows of `sizes`, at `starts` in the samples `sources`, to show at `corners` of `targets`.
 
-    source: int
-    start: tuple[int, ...]
-    corner: tuple[int, ...]
-    size: tuple[int, ...]
-    then: Sequence[Op] = ()
+    Each field has a row for each tile. Places are (top, left).
+    """
 
-    def paste(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        self._window(target, self.corner).copy_(self._window(source, self.start))
-
-    def _window(self, planes: torch.Tensor, at: tuple[int, ...]) -> torch.Tensor:
-        return planes.narrow(-2, at[0], self.size[0]).narrow(-1, at[1], self.size[1])
-
-    def carrying(self, annotation: Boxes | Keypoints, canvas: Size) -> Track:
-        sizes, row = np.array([canvas]), np.arange(1)
-        cut = crop(np.array([self.start[::-1]]), np.array([self.size]))
-        placed = Warp(scaling(1, shift=np.negative(self.corner[::-1])), sizes)
-        return Track(
-            [annotation], [], sizes, [(row, op) for op in (cut, placed, *self.then)], sizes
-        )
+    targets: np.ndarray
+    sources: np.ndarray
+    starts: np.ndarray
+    corners: np.ndarray
+    sizes: np.ndarray
 
 
-Layout = list[list[Tile]]
-"""The tiles of each output."""
-
-
-def pasted(parts: Parts, layout: Layout) -> dict[Path, Any]:
-    """Copies of the images and maps, with the tiles pasted over them."""
-    changed = {}
+def pasted(
+    parts: Parts, tiles: Tiles, pictures: Callable[[Path], list[torch.Tensor]] | None = None
+) -> dict[Path, Any]:
+    """Copies of the images and maps with the tiles over them, or with a picture for each."""
+    changed, rows = {}, list(zip(*(field.tolist() for field in tiles), strict=True))
     for path, planes in (parts.images | parts.maps).items():
-        if list(planes.shape[-2:]) != parts.size:
-            raise parts.refusal(path, f"differs in size from the first images, {tuple(parts.size)}")
         changed[path] = result = planes.clone()
-        sources = planes.unbind()
-        for target, tiles in zip(result.unbind(), layout, strict=True):
-            for tile in tiles:
-                tile.paste(sources[tile.source], target)
+        given, sources, targets = pictures and pictures(path), planes.unbind(), result.unbind()
+        for at, (target, source, start, corner, size) in enumerate(rows):
+            window = _window(targets[target], corner, size)
+            window.copy_(
+                given[at].view_as(window) if given else _window(sources[source], start, size)
+            )
     return changed
 
 
-def carried(parts: Parts, layout: Layout) -> dict[Path, Any]:
-    """The new boxes with their fields, instance masks and points of each output."""
-    canvas = parts.size[0], parts.size[1]
-    changed: dict[Path, list[Any]] = {}
-    for tiles in layout:
-        pieces = [_pieces(parts, tile, canvas) for tile in tiles]
-        for path in pieces[0]:
-            joined = _joined([piece[path] for piece in pieces])
-            if (role := role_of(entry(parts.batch, path)))[0]:
-                setattr(joined, ROLE, role)
-            changed.setdefault(path, []).append(joined)
-    return changed
+def _window(planes: torch.Tensor, at: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    return planes.narrow(-2, at[0], size[0]).narrow(-1, at[1], size[1])
 
 
-def with_boxes_after(ops: Sequence[Op], batch: Any) -> Any:
-    """The batch, less the boxes that `ops` drop, and their fields."""
-    parts = Parts(batch, None, "SanitizeBoundingBoxes")
-    layout = [[Tile(row, (0, 0), (0, 0), tuple(parts.size), ops)] for row in range(parts.count)]
-    return with_entries(batch, carried(parts, layout))
-
-
-def _pieces(parts: Parts, tile: Tile, canvas: Size) -> dict[Path, Any]:
-    """What one tile brings of each annotation."""
-    pieces: dict[Path, Any] = {}
-    for path, column in parts.boxes.items():
-        pieces |= _boxes_in(tile, parts.batch, path, column, canvas)
-    for path, stacks in parts.masks.items():
-        masks = pieces.get(path, stacks[tile.source])
-        pieces[path] = torch.zeros_like(masks)
-        tile.paste(masks, pieces[path])
-    for path, sets in parts.points.items():
-        pieces[path] = _points_in(tile, pieces.get(path, sets[tile.source]), canvas)
-    return pieces
-
-
-def _boxes_in(tile: Tile, batch: Any, path: Path, how: BoxColumn, canvas: Size) -> dict[Path, Any]:
-    boxes = Boxes(entry(batch, path)[tile.source], format=how.format, relative=how.relative)
-    moved = MovedBoxes(track := tile.carrying(boxes, canvas))
-    keep = moved.keep
-    pieces = {field: _kept(entry(batch, field)[tile.source], keep) for field in how.fields}
-    for field in how.fields:
-        if "area" in field[-2:]:
-            before, after = (_areas(xyxy[keep]) for xyxy in (moved.start, moved.corners))
-            shown = np.divide(after, before, out=np.ones_like(after), where=before > 0)
-            pieces[field] = pieces[field] * torch.from_numpy(shown).float()
-    return pieces | {path: torch.from_numpy(boxes._as_given(moved, track.sizes)[0][keep])}
-
-
-def _areas(corners: np.ndarray) -> np.ndarray:
-    return (corners[:, 2:] - corners[:, :2]).prod(1)
-
-
-def _points_in(tile: Tile, points: torch.Tensor, canvas: Size) -> torch.Tensor:
-    """Points that are cut off get visibility 0, or are left out if they have none."""
-    if points.shape[-1] == 3:
-        leaf = Keypoints(points)
-        return torch.from_numpy(leaf._compute(tile.carrying(leaf, canvas))[0])
-    moved = _points_in(tile, torch.nn.functional.pad(points, (0, 1), value=1), canvas)
-    return moved[moved[:, 2] > 0, :2]
-
-
-def _kept(rows: Any, keep: np.ndarray) -> Any:
-    if isinstance(rows, torch.Tensor):
-        return rows.index_select(0, upload(np.flatnonzero(keep), np.int64, rows.device))
-    return list(compress(rows, keep))
-
-
-def _joined(pieces: list[Any]) -> Any:
-    # A sample with no boxes cannot show the type or shape of its fields.
-    filled = [piece for piece in pieces if len(piece)] or pieces[:1]
-    if isinstance(filled[0], torch.Tensor):
-        return torch.cat(filled)
-    return [row for piece in filled for row in piece]
+def joined(pieces: Sequence[Any], like: list[Any], members: Sequence[Sequence[int]]) -> list[Any]:
+    """A list in place of the entry `like`: for each sample, its `members` of `pieces`, joined."""
+    results = []
+    for own, old in zip(members, like, strict=True):
+        # A sample with no boxes cannot show the type or shape of its fields.
+        filled = [pieces[at] for at in own if len(pieces[at])] or [pieces[own[0]]]
+        if not isinstance(old, torch.Tensor):
+            results.append([row for piece in filled for row in piece])
+            continue
+        results.append(inherit(torch.cat(filled) if filled[1:] else filled[0][:], old))
+        if shares := [share for piece in filled for share in getattr(piece, SHARES, ())]:
+            setattr(results[-1], SHARES, shares)
+    return results
