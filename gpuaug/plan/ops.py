@@ -60,6 +60,7 @@ class Displace(NamedTuple):
     offsets: ndarray
     interpolation: Interpolation
     fill: Fill
+    edge: Edge = "constant"
 
 
 class Colour(NamedTuple):

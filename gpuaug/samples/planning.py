@@ -20,6 +20,7 @@ from gpuaug.samples import nest, tags
 from gpuaug.samples.annotations import Annotation, Boxes, MovedBoxes
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.columns import Column, Table
+from gpuaug.samples.geometry import Geometry, geometries_of
 from gpuaug.samples.jobs import Job, share_decoding
 from gpuaug.samples.leaves import Image, Masks
 from gpuaug.samples.sources import InMemory
@@ -105,7 +106,9 @@ class Planner:
                 kept |= self._settle_boxes(column, track, view)
         for column, track in zip(columns, tracks, strict=True):
             leaf, key, keeps = track.leaf, (column.path, view), kept.get(column)
-            if isinstance(leaf, Annotation) and not isinstance(leaf, Boxes):
+            if isinstance(leaf, Geometry):
+                self._store(key, geometries_of(tracks))
+            elif isinstance(leaf, Annotation) and not isinstance(leaf, Boxes):
                 values: list[Any] = leaf._compute(track)
                 values = list(map(_kept, values, keeps)) if keeps else values
                 self._store(key, [torch.from_numpy(x) if type(x) is ndarray else x for x in values])
