@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+<<<<<<< ours
 from itertools import groupby
+=======
+from itertools import pairwise
+>>>>>>> theirs
 from typing import Any
 
 import numpy as np
@@ -40,6 +44,14 @@ def _translated(step: Any) -> Transform:
 def _steps(transforms: Iterable[Any], owner: str, views: bool = False) -> list[Transform]:
     if not isinstance(transforms, Iterable):
         raise TypeError(f"{owner} takes a list of transforms, not {transforms!r}.")
+    transforms = list(transforms)
+    for crops, then in pairwise(type(step).__name__ for step in transforms):
+        if crops in ("FiveCrop", "TenCrop") and then in ("Lambda", "function"):
+            raise TypeError(
+                f"A function cannot stack the crops of {crops}, since each later step acts on one "
+                "crop. Put the steps that it applies, such as ToTensor(), in its place. A batch "
+                "then has a tuple, and torch.stack(crops, 1) makes (B, crops, C, H, W) of that."
+            )
     steps = [(as_transform if owner == "Views" else _translated)(step) for step in transforms]
     if sum(step._view_count() is not None for step in steps) > views:
         raise ValueError(

@@ -64,7 +64,8 @@ class Parts:
 
     def __init__(self, batch: Any, labels_getter: LabelsGetter, owner: str) -> None:
         self.batch, self.owner = batch, owner
-        ends = nest.ends(batch, stop=_is_listed)
+        ends = list(nest.ends(batch, stop=_is_listed))
+        self.geometries = [path for path, value in ends if role_of(value)[0] == "geometry"]
         self.rest: dict[Path, Any] = {p: v for p, v in ends if isinstance(v, torch.Tensor | list)}
         self.boxes = {
             path: self._take_fields(path, *role[3:5])
@@ -159,6 +160,8 @@ class Parts:
 
     def refuse_rest(self, labels_were_guessed: bool) -> None:
         """Raise if an entry that is left may be a target. Numbers beside labels are ids."""
+        for path in self.geometries:
+            raise self.refusal(path, "records each sample's geometry")
         for path, value in self.rest.items():
             if path and _NO_TARGET.search(str(path[-1])):
                 continue

@@ -124,6 +124,8 @@ def object_leaves(parts: Parts) -> dict[Path, list[Any]]:
 class BatchTable:
     """What `extend` makes of the samples `sources`, of which some entries have `leaves`."""
 
+    may_move = False
+
     def __init__(
         self,
         parts: Parts,
@@ -150,7 +152,10 @@ class BatchTable:
         def jobs(rows: list[int]) -> list[Job]:
             planner = Planner(table, rows, picked(keys, rows), ())
             own = planner.jobs(self._in_own_units, torch.float32)
-            return [j for j in own if len(j) < len(keys) or _acts(j, planner.tracks[j.column])]
+            # An entry that would only be copied is left as it is.
+            return [
+                j for j in own if len(rows) < len(keys) or _changes(planner.tracks[j.column], j)
+            ]
 
         self._render([job for own in in_tables(table.rows, jobs, _raise) for job in own])
 
@@ -161,6 +166,7 @@ class BatchTable:
         self._extend(plan)
         for track in images:
             _mind_units(track)
+            self.may_move |= _changes(track)
 
     def _render(self, jobs: list[Job]) -> None:
         # The one call from the transforms to a backend: a finished batch has left the loader's.
@@ -206,17 +212,18 @@ def transformed(batch: Any, step: Transform) -> Any:
     if step._view_count():
         raise Misuse("Views cannot be part of batch_transform=. Put it in transform=.")
     parts = Parts(batch, None, "batch_transform")
-    for path, value in parts.rest.items():
-        if note_of(value, LOOK) or batches.is_tv_tensor(value):
-            raise Misuse(
-                f"batch_transform cannot move {batches.describe(path)} with its image. Boxes and "
-                "points follow only from the loader's default collation, and with no stack=True."
-            )
     if step._is_costly:  # It will read the pixels on the host, through a stream of our own.
         for event in queued_work(parts.first_images.device):
             event.synchronize()
     leaves = dense_leaves(parts) | object_leaves(parts)
     table = BatchTable(parts, leaves, range(parts.count), step._extend, next_key())
+    strays = [p for p, x in parts.rest.items() if note_of(x, LOOK) or batches.is_tv_tensor(x)]
+    for path in (*strays, *parts.geometries) if table.may_move else ():
+        raise Misuse(
+            f"batch_transform moves the images, and would leave {batches.describe(path)} stale. "
+            "Put its geometry in transform=. Boxes and points can follow here too, with the "
+            "loader's default collation and no stack=True."
+        )
     return batches.with_entries(batch, {path: table.batched(path) for path in table.columns})
 
 
@@ -232,12 +239,13 @@ def _raise(row: int, error: Exception) -> NoReturn:
     raise error
 
 
-def _acts(job: Job, track: Track) -> bool:
-    """Whether a job would do more than copy its rows."""
+def _changes(track: Track, job: Job | None = None) -> bool:
+    """Whether a track's pixels may have moved or, given its `job`, changed in any way."""
     is_image = isinstance(track.leaf, _BatchImage)
-    kinds = (Warp, Displace, Colour, Cast, PixelOp) if is_image else (Warp, Displace)
+    kinds = (Warp, Displace, Colour, Cast, PixelOp) if job and is_image else (Warp, Displace)
     ops = track.ops[bool(is_image and track.leaf._peak) :]
-    return any(isinstance(op, kinds) for _, op in ops) or set(map(type, job.sources)) != {_Row}
+    is_replaced = set(map(type, (job or track).sources)) != {_Row}
+    return is_replaced or any(isinstance(op, kinds) for _, op in ops)
 
 
 def _mind_units(track: Track) -> None:
