@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-<<<<<<< ours
-from itertools import groupby
-=======
-from itertools import pairwise
->>>>>>> theirs
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
