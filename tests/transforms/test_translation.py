@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 import gpuaug
 from gpuaug import transforms as T
 from gpuaug import translate
-from gpuaug.translation.seeding import seeded
+from gpuaug.translation.seeding import seeded_calls
 from tests.transforms.pictures import load, picture
 
 pytestmark = [
@@ -227,8 +227,8 @@ def test_a_step_recorded_in_a_worker_draws_as_it_does_without_one():
 
 def test_seeding_holds_on_many_threads_and_leaves_the_global_streams_alone():
     def draw(seed):
-        with seeded(seed):
-            return [draw_from_everything(torch.zeros(1)).tolist() for _ in range(5)]
+        rows = [(seed + row, torch.zeros(1)) for row in range(5)]
+        return [each.tolist() for each in seeded_calls(draw_from_everything, rows)]
 
     def states():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
