@@ -11,6 +11,7 @@ from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.passes import EDGES, FILTERS, SAMPLINGS, Programs
 from gpuaug.plan.rows import take
 from gpuaug.plan.steps.displacement import Displacement
+from gpuaug.plan.steps.mixture import Accumulate
 from gpuaug.plan.steps.tones import Invert
 from tests.backends.pixels.examples import GROUPS, REPLACED_BY_BIND
 from tests.backends.programs import followed_by, holder, image_job, random_jobs, run
@@ -61,11 +62,16 @@ def test_pixel_steps(name):
     run_strictly([with_step(take(GROUPS[name], [row])) for row in range(2)])
 
 
+def test_mixtures():
+    ops = [Accumulate(np.array([0.5]), is_last) for is_last in (False, False, True)]
+    run_strictly([image_job(np.zeros((16, 16, 3), np.uint8), ops)])
+
+
 def test_the_checks_cover_every_kind_of_step():
     ours = {
         kind for kind in descendants(PixelOp) if kind.__module__.startswith("gpuaug.plan.steps")
     }
-    assert ours == {*map(type, GROUPS.values()), *REPLACED_BY_BIND, Displacement}
+    assert ours == {*map(type, GROUPS.values()), *REPLACED_BY_BIND, Displacement, Accumulate}
     programs = Programs.joined([job.programs for job in geometric_jobs()])
     passes = programs.passes[np.arange(programs.counts.max()) < programs.counts[:, None]]
     moves = [step for step in programs.steps if isinstance(step, Displacement)]
