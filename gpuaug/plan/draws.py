@@ -36,10 +36,10 @@ class Draws:
 class TableDraws:
     """The stream of `Draws` for each row of a table. Each row draws at its own pace."""
 
-    __slots__ = ("_cursors", "_most_drawn", "_states", "_values")
+    __slots__ = ("_cursors", "_most_drawn", "_states", "_values", "keys")
 
     def __init__(self, keys: Sequence[bytes]) -> None:
-        self._states = keys
+        self.keys = self._states = keys
         self._values = np.empty((len(keys), 0))
         self._cursors = np.zeros(len(keys), int)
         self._most_drawn = 0

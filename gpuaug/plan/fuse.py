@@ -169,7 +169,8 @@ class _Fusion:
 
     def displace(self, rows: Rows, op: Displace) -> None:
         interpolation = "nearest" if self.labels else op.interpolation
-        self.end_pass(rows, Displacement(op.offsets, interpolation, self.fill(rows, op.fill)))
+        fills = self.fill(rows, op.fill)
+        self.end_pass(rows, Displacement(op.offsets, interpolation, fills, op.edge))
 
     def end_pass(self, rows: Rows, then: PixelOp | None = None) -> None:
         chains, colours = take(self.chains, rows), take(self.colours, rows)

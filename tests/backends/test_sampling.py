@@ -28,3 +28,17 @@ def test_displacing_samples_a_canvas_padded_with_the_fill(interpolation):
     grid = torch.from_numpy(2 * points / (21, 17) - 1).float()
     expected = grid_sample(pad(pixels, (4,) * 4, value=5), grid, interpolation, align_corners=False)
     assert_close(found, expected, atol=1e-4, rtol=0)  # Coordinates are float32.
+
+
+@pytest.mark.parametrize("edge", ["constant", "edge", "reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear"])
+def test_displacing_continues_the_canvas_as_numpy_pads_it_in_both_forms(interpolation, edge):
+    rng = np.random.default_rng(0)
+    pixels, offsets = rng.random((2, 9, 13), np.float32), rng.uniform(-6, 6, (9, 13, 2))
+    step = Displacement(objects([np.float32(offsets)]), interpolation, np.zeros((1, 1)), edge)
+    points = np.stack(np.meshgrid(np.arange(13), np.arange(9)), axis=2) + offsets + 7.5
+    padded = torch.from_numpy(np.pad(pixels, ((0, 0), (7, 7), (7, 7)), edge))
+    grid = torch.from_numpy(2 * points / (27, 23) - 1).float()
+    (expected,) = grid_sample(padded[None], grid[None], interpolation, align_corners=False)
+    assert_close(step.in_torch(torch.from_numpy(pixels)[None])[0], expected, atol=1e-4, rtol=0)
+    assert_close(torch.from_numpy(step.on_host(pixels, 0)), expected, atol=1e-4, rtol=0)

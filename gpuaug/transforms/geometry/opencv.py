@@ -13,8 +13,9 @@ import numpy as np
 from numpy import ndarray
 
 from gpuaug.plan import geometry
-from gpuaug.plan.ops import Edge, Fill, Interpolation, Values, Warp
+from gpuaug.plan.ops import Displace, Edge, Fill, Interpolation, Values, Warp
 from gpuaug.plan.passes import NEAREST_BIAS
+from gpuaug.plan.rows import objects
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.tracks import Plan, Track
 from gpuaug.transforms.geometry import warps
@@ -48,7 +49,7 @@ def resize(plan: Plan, sizes: Any, interpolation: int, for_masks: int | None = N
     changes = (sizes != plan.sizes).any(1)
     plan, sizes = plan.where(changes), sizes[changes]
     before, after = plan.sizes[:, ::-1], sizes[:, ::-1]
-    for part, track in _each_track(plan):
+    for part, track in each_track(plan):
         flag = for_masks if for_masks is not None and has_labels(track) else interpolation
         shift = _to_near_sides(before, after) if flag == NEAREST and track.sources else 0.0
         backward = geometry.scaling(len(plan), before / after, shift)
@@ -79,12 +80,35 @@ def warp(
     # The bias of nearest sampling is to break ties, and must not move any other sample.
     unbiased = geometry.scaling(1, shift=NEAREST_BIAS / 256 - NEAREST_BIAS) @ backward
     unbiased = np.where(geometry.moves_whole_pixels(backward)[:, None, None], backward, unbiased)
-    for part, track in _each_track(plan):
+    for part, track in each_track(plan):
         own = unbiased if has_labels(track) else backward
         warps.warp(part, own, sizes, (sampling, None), fill, EDGES[border])
 
 
-def _each_track(plan: Plan) -> Iterator[tuple[Plan, Track]]:
+def remap(
+    plan: Plan, maps: list[tuple[ndarray, ndarray]], interpolation: int, fill: Fill, border: int
+) -> None:
+    """`cv2.remap`, by each row's x and y of the input for each pixel of its canvas."""
+    sampling, fields = SAMPLINGS[interpolation], dict[bool, ndarray]()
+    for part, track in each_track(plan):
+        picks = sampling == "nearest" or has_labels(track)
+        if picks not in fields:
+            fields[picks] = objects([_offsets(*pair, picks) for pair in maps])
+        part.add(Displace(fields[picks], sampling, fill, EDGES[border]))
+
+
+def _offsets(x: ndarray, y: ndarray, rounded: bool) -> ndarray:
+    height, width = x.shape
+    offsets, grid = np.empty((height, width, 2), np.float32), np.ogrid[:height, :width]
+    for axis, (places, own) in enumerate(zip((x, y), grid[::-1], strict=True)):
+        np.subtract(
+            np.rint(places) if rounded else places, own.astype(np.float32), offsets[..., axis]
+        )
+    return offsets
+
+
+def each_track(plan: Plan) -> Iterator[tuple[Plan, Track]]:
+    """Each track, with a plan that records on it alone."""
     for track in plan.tracks:
         part = copy.copy(plan)
         part.tracks = [track]

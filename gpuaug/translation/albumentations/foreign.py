@@ -1,0 +1,130 @@
+"""Runs a step with no native form through Albumentations, with its sample's targets."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuaug._errors import Misuse
+from gpuaug.samples.sources import as_array
+from gpuaug.samples.tracks import Plan, Track
+from gpuaug.translation import conversion
+from gpuaug.translation.albumentations.drawing import own_copy
+from gpuaug.translation.albumentations.targets import Targets
+from gpuaug.translation.foreign import Foreign
+
+_KINDS = {"image": "image", "map": "mask", "masks": "masks"}
+
+
+class AsItIs(Foreign):
+    _reads_targets = True
+
+    def __init__(self, step: Any) -> None:
+        super().__init__(step)
+        functions = getattr(step, "custom_apply_fns", None)  # Those of a Lambda.
+        given = [name for name, f in (functions or {}).items() if "noop" not in repr(f)]
+        acts_on = set(given if functions else step.available_keys)
+        self._takes_targets = not acts_on.isdisjoint(("mask", "masks", "bboxes", "keypoints"))
+        # A step that changes only images may still look at the rest.
+        self._sees_masks = self._takes_targets or bool(getattr(step, "targets_as_params", ()))
+
+    def _give(self, tracks: list[Track]) -> Iterable[Sequence[Any]]:
+        columns = list(map(self._values, tracks))
+        kinds = [_KINDS.get(track.leaf._kind) for track in tracks]
+        return [(*row, kinds) for row in zip(*columns, strict=True)]
+
+    def _values(self, track: Track) -> list[Any]:
+        leaf = track.leaf
+        if isinstance(leaf, Targets):
+            return [(each.data, each.kinds, each.processors) for each in track.leaves]
+        if leaf._kind == "image":
+            return leaf._compute(track)
+        if track.sources and self._sees_masks:
+            return list(map(_narrowed, leaf._compute(track)))
+        if self._takes_targets:
+            raise Misuse(
+                f"{self.name} runs as it is and may move pixels, which {leaf!r} cannot follow. "
+                "Replace the step, or leave out that leaf's own options."
+            )
+        return [None] * len(track.leaves)
+
+    @staticmethod
+    def _call(step: Any, given: Sequence[Any]) -> Sequence[Any]:
+        step, data, (*values, kinds) = own_copy(step), dict[str, Any](), given
+        known, processors, places = getattr(step, "additional_targets", None), {}, list[Any]()
+        added: dict[str, str] = {}
+
+        def place(value: Any, kind: str, wanted: Iterable[str]) -> str:
+            name = next(name for name in chain(wanted, _spare(kind)) if name not in data)
+            data[name], added[name] = value, kind
+            return name
+
+        for value, kind in zip(values, kinds, strict=True):
+            if isinstance(value, tuple):
+                entries, own, more = value
+                data |= {name: entry for name, entry in entries.items() if name not in own}
+                places.append({name: place(entries[name], k, [name]) for name, k in own.items()})
+                processors = more | processors
+            else:
+                named = (n for n, k in (known or step._additional_targets).items() if k == kind)
+                places.append(value is not None and place(value, kind, [kind, *named]))
+        _prepare(step, {name: k for name, k in added.items() if name != k}, processors)
+        results = step(force_apply=True, **data)
+        rest = {name: value for name, value in results.items() if name not in added}
+        return [
+            rest | {name: results[alias] for name, alias in at.items()}
+            if isinstance(at, dict)
+            else at and results[at]
+            for at in places
+        ]
+
+    def _take_back(self, plan: Plan, tracks: list[Track], results: list[list[Any]]) -> None:
+        columns = list(zip(plan.tracks, tracks, zip(*results, strict=True), strict=True))
+        pixels = [c for c in columns if c[1].sources and c[2][0] is not False]
+        part = copy.copy(plan)
+        part.tracks, computed, values = map(list, zip(*pixels, strict=True))
+        rows = zip(zip(*values, strict=True), plan.sizes.tolist(), strict=True)
+        conversion.take_back(
+            part, computed, [[_laid_out(x, size) for x in row] for row, size in rows]
+        )
+        for whole, track, entries in columns:
+            if isinstance(track.leaf, Targets):
+                whole.sizes[plan.rows] = part.sizes
+                for targets, data in zip(track.leaves, entries, strict=True):
+                    targets.update(data)
+        plan.share_canvas()
+
+
+def _spare(kind: str) -> Iterator[str]:
+    return (f"{kind}{number}" for number in count(2))
+
+
+def _prepare(step: Any, additional: dict[str, str], processors: dict[str, Any]) -> None:
+    """Make a copy of a step certain, seeded, and ready for targets in the library's inner form."""
+    step.p = step.p if type(step).__name__ == "OneOrOther" else 1.0
+    step.set_random_state(np.random.default_rng(random.getrandbits(64)), random)
+    step.add_targets(additional)
+    if hasattr(step, "set_processors"):
+        step.set_processors(processors)
+    elif hasattr(step, "disable_check_args_private"):
+        step.disable_check_args_private()
+
+
+def _narrowed(mask: np.ndarray) -> np.ndarray:
+    """OpenCV takes no int64, and the library's steps are written for uint8."""
+    if mask.dtype.kind == "f":
+        return mask
+    is_small = mask.min(initial=0) >= 0 and mask.max(initial=0) < 256
+    return mask.astype(np.uint8 if is_small else np.int32, copy=False)
+
+
+def _laid_out(result: Any, size: list[int]) -> Any:
+    """A Lambda often ends a pipeline by putting the channels first, which a tensor stands for."""
+    shape = list(as_array(result).shape)
+    return torch.as_tensor(result) if shape[1:] == size != shape[:2] else result

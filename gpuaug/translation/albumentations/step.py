@@ -1,0 +1,218 @@
+"""What every translated step of Albumentations is: a chance, and the library's ways of calling."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuaug._errors import Misuse
+from gpuaug.plan.draws import TableDraws, nested_scope, next_key
+from gpuaug.samples import nest
+from gpuaug.samples.annotations import Annotation, Boxes
+from gpuaug.samples.leaves import Image, Leaf, Mask, Masks
+from gpuaug.samples.sources import InMemory, as_array
+from gpuaug.samples.tracks import History, Plan, Recording, Resolver, Track
+from gpuaug.transforms.base import Transform
+from gpuaug.translation.albumentations import targets
+from gpuaug.translation.albumentations.drawing import blaming
+from gpuaug.translation.albumentations.targets import Targets
+
+_PIXELS, _NUMBERS = ("image", "images", "mask", "masks"), ("bboxes", "keypoints")
+_VOLUMES = ("volume", "volumes", "mask3d", "masks3d")
+_FORMATS = {"pascal_voc": "xyxy", "albumentations": "xyxy", "coco": "xywh", "yolo": "cxcywh"}
+
+
+class Step(Transform):
+    """The library's `step`, where `body` does what it does once it is chosen."""
+
+    def __init__(self, step: Any, body: Transform) -> None:
+        self.body, self.name = body, getattr(body, "name", type(step).__name__)
+        bases = {base.__name__ for base in type(step).__mro__}
+        self.p = 1.0 if "OneOrOther" in bases else step.p
+        self._can_be_forced = "SomeOf" not in bases and (self.p > 0 or "BaseCompose" in bases)
+        self._is_costly = body._is_costly
+        self._reads_targets = getattr(body, "_reads_targets", False)
+        self._keeps_record = "ReplayCompose" in bases or getattr(step, "save_applied_params", False)
+        self._seed, self._calls = step.seed, 0
+        self._processors = step.processors if "Compose" in bases else {}
+        usual = {name: name for name in (*_PIXELS, *_NUMBERS, *_VOLUMES)}
+        self._kinds: dict[str, str] = usual | step._additional_targets
+
+    def _likeness(self) -> Hashable:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return repr(self.body) + f" (p={self.p:g})" * (self.p < 1)
+
+    def chosen(self, plan: Plan, is_forced: bool = False) -> Plan:
+        is_certain = self.p >= 1 or (is_forced and self._can_be_forced)
+        return plan if is_certain else plan.sometimes(self.p)
+
+    def _extend(self, plan: Plan) -> None:
+        if not any(getattr(track.leaf, "_is_augmented", False) for track in plan.tracks):
+            self._replay(plan, ())
+
+    def _replay(self, plan: Plan, steps: Sequence[Transform]) -> None:
+        """Run as the outermost step, which converts boxes and points there and back."""
+        plan = copy.copy(plan)
+        if self._seed is not None:  # It takes the place of the loader's, which begins each key.
+            keys = (key.partition(b"/")[2] or key for key in plan.draws.keys)
+            plan.draws = TableDraws([b"%d/%b" % (self._seed, key) for key in keys])
+        if not (plan := self.chosen(plan)):
+            return
+        with blaming(self.name, plan):
+            own = [(t, targets.opened(t, plan.rows, self._processors)) for t in plan.tracks]
+        plan.tracks = sorted((track for _, track in own), key=lambda t: t.leaf._kind != "image")
+        self.body._extend(plan)
+        with blaming(self.name, plan):
+            for track, moved in own:
+                if moved is not track:
+                    targets.close(track, plan.rows, moved)
+
+    def __call__(self, *inputs: Any, force_apply: bool = False, **data: Any) -> Any:
+        """On leaves, as any transform; or in the library's way, which gives its dict."""
+        if inputs and data:
+            raise Misuse("Give every target by its name, as in image=..., or give leaves alone.")
+        step = self
+        if force_apply and self._can_be_forced:
+            step = copy.copy(self)
+            step.p = 1.0
+        key, self._calls = next_key(), self._calls + 1
+        # Outside a loader, a seed gives the same run of results each time, as in the library.
+        with nested_scope(key if self._seed is None or b"/" in key else b"/%d" % self._calls):
+            if inputs:
+                return Transform.__call__(step, *inputs)
+            data = self._with_leaves(data)
+            moving = [n for n, v in data.items() if n in self._kinds or isinstance(v, Annotation)]
+            return step._on_dict(data, moving)
+
+    def _with_leaves(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        marked = dict(data)
+        for name, kind in self._kinds.items():
+            if (value := data.get(name)) is not None and kind not in _NUMBERS:
+                marked[name] = _marked(value, name, kind)
+        return marked
+
+    def _on_dict(self, data: dict[str, Any], moving: list[str]) -> dict[str, Any]:
+        pixels = {name: data[name] for name in (*self._kinds, *moving) if name in moving}
+        leaves = [leaf for _, leaf in nest.ends(_leafy(pixels)) if isinstance(leaf, Leaf)]
+        if not any(isinstance(leaf, Image) for leaf in leaves):
+            raise Misuse(f"{self.name} was given no image=, but only {list(data)}.")
+        rest = {name: value for name, value in data.items() if name not in _leafy(pixels)}
+        kinds = {n: k for n, k in self._kinds.items() if k in _NUMBERS and rest.get(n) is not None}
+        rest |= {"applied_transforms": []} if self._keeps_record else {}
+        *results, given = self._record([*leaves, Targets(rest, kinds, self._processors)])
+        if kinds or self._keeps_record:
+            resolver = Resolver()
+            rest = resolver.track([given]).leaf.data
+            if self._is_costly:
+                results = [_Planned.leaf(each, resolver.track([each])) for each in results]
+        if not self._reads_targets:
+            given._history.recording.inputs = given._history.recording.inputs[:-1]
+        made = iter(map(_unknown_form, results))
+        return data | rest | nest.replace(_leafy(pixels), Leaf, lambda leaf: next(made))
+
+    def _marked(self, sample: Any) -> Any:
+        """For the loader: a sample in the library's own form has its targets marked by name."""
+        if not isinstance(sample, Mapping) or not {"image", "images"} & sample.keys():
+            return sample
+        data = self._with_leaves(sample)
+        for name, value in sample.items():
+            if self._kinds.get(name) == "masks" and not _leafy({name: value}):
+                data[name] = Masks(value)  # Their number differs from sample to sample.
+        plain = data.keys() - _leafy(data).keys()
+        numbers = {n: k for n, k in self._kinds.items() if k in _NUMBERS and n in plain}
+        fields = {kind: p.params.label_fields or () for kind, p in self._processors.items()}
+        if isinstance(boxes := data.get("bboxes"), Boxes) and fields.get("bboxes"):
+            data["bboxes"] = boxes = boxes._copy()
+            boxes._fields = boxes._fields or tuple(fields["bboxes"])
+        if numbers or (plain and self._reads_targets):
+            # Only a call has the entries that are no leaves, so the pipeline is recorded now.
+            data = nest.replace(data, Leaf, _augmented)
+            data = self._on_dict(data, list(_leafy(data)))
+            for name, kind in numbers.items():
+                data |= self._batched(data, sample, name, fields.get(kind, ()))
+        return nest.rebuild(sample, list(data), list(data.values()))
+
+    def _batched(self, data: Any, given: Any, name: str, fields: Sequence[str]) -> dict[str, Any]:
+        """Leaves for boxes or points that have been moved, and their labels in their first type."""
+        labels = {key: np.asarray(data[key], as_array(given[key]).dtype) for key in fields}
+        numbers = np.asarray(data[name], np.float32)
+        if name != "bboxes" or not fields or numbers.shape[1:] > (4,):
+            return {key: _Listed(values) for key, values in {name: numbers, **labels}.items()}
+        format = self._processors["bboxes"].params.format
+        is_relative = format in ("yolo", "albumentations")
+        boxes = Boxes(numbers, format=_FORMATS[format], relative=is_relative, fields=fields)
+        return {name: boxes} | {k: v if len(v) else [] for k, v in labels.items()}
+
+
+def _leafy(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are leaves, or lists of them."""
+    firsts = {name: v[0] if isinstance(v, list | tuple) and v else v for name, v in data.items()}
+    return {name: data[name] for name, first in firsts.items() if isinstance(first, Leaf)}
+
+
+def _marked(value: Any, name: str, kind: str) -> Any:
+    if kind in _VOLUMES:
+        raise Misuse(f"{name}= is a volume, which gpuaug cannot transform. Use the library itself.")
+    if kind == "masks" and not isinstance(value, list | tuple):
+        return value if isinstance(value, Leaf) else Masks(value)
+    if kind in ("images", "masks"):
+        return [_marked(each, name, kind[:-1]) for each in value]
+    if isinstance(value, Leaf) and (kind == "image" or not isinstance(value, Image)):
+        return value
+    if kind == "image":
+        return Image(value)
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return Mask(value, dtype=torch.float32) if is_float else Mask(value)
+
+
+def _augmented(leaf: Any) -> Any:
+    leaf = leaf._copy()
+    leaf._is_augmented = True
+    return leaf
+
+
+def _unknown_form(leaf: Any) -> Any:
+    if isinstance(leaf, Image):
+        leaf._rearranged = leaf._revalued = True
+    return leaf
+
+
+class _Listed(Annotation):
+    """Finished numbers or names, which are batched as a list since their count varies."""
+
+    _stack = False
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = values if values.dtype.kind in "buif" else values.tolist()
+
+    def _likeness(self) -> Hashable:
+        return _Listed
+
+    def _compute(self, track: Track) -> list[Any]:
+        return [leaf._values for leaf in track.leaves]
+
+
+class _Planned:
+    """A leaf's track as a costly pipeline left it, so that the work is not done again."""
+
+    def __init__(self, track: Track) -> None:
+        self._track = replace(track, sources=[s for s in track.sources if type(s) is InMemory])
+
+    @classmethod
+    def leaf(cls, leaf: Any, track: Track) -> Any:
+        return leaf._with_history(History(Recording(cls(track), b"", (track.leaf,)), 0))
+
+    def _likeness(self) -> Hashable:
+        return _Planned
+
+    def _replay(self, plan: Plan, steps: Sequence[_Planned]) -> None:
+        (whole,) = plan.tracks
+        for row, step in zip(plan.rows[:, None], steps, strict=True):
+            whole.restart(row, replace(step._track, leaves=[whole.leaves[row[0]]]))
