@@ -143,7 +143,7 @@ class _Distortion(Drawn):
 
 class _Elastic(_Distortion):
     def _draw(self, step: Any, shape: tuple[int, ...], seen: dict[str, Any]) -> dict[str, Any]:
-        """The library's wide blur of noise takes ten times a whole sample. A coarse grid will do."""
+        """The library's wide blur of noise outweighs all else, and a coarse grid will do."""
         import cv2
 
         if step.approximate or step.sigma < 2 * _SAMPLES_PER_SIGMA:
