@@ -184,13 +184,17 @@ def _unknown_form(leaf: Any) -> Any:
     return leaf
 
 
+class _Names(list[Any]):
+    """A list that can carry the tags of a batch's tensors."""
+
+
 class _Listed(Annotation):
     """Finished numbers or names, which are batched as a list since their count varies."""
 
     _stack = False
 
     def __init__(self, values: np.ndarray) -> None:
-        self._values = values if values.dtype.kind in "buif" else values.tolist()
+        self._values = values if values.dtype.kind in "buif" else _Names(values.tolist())
 
     def _likeness(self) -> Hashable:
         return _Listed
