@@ -38,11 +38,6 @@ def flat(planes: np.ndarray) -> np.ndarray:
     return planes.reshape(len(planes), -1)
 
 
-def runs(planes: np.ndarray) -> list[np.ndarray]:
-    """Views of all values, each short enough to stay in the cache through some NumPy calls."""
-    return np.array_split(planes.ravel(), 1 + planes.size // 2**16)
-
-
 @helper
 def clamped(value: float32, top: float32) -> float32:
     value = ZERO if value < ZERO else value

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy import float32, ndarray
+from numpy import float32, int32, ndarray
 from torch import Tensor
 
 from gpuaug._errors import Misuse
-from gpuaug._jit import kernel
+from gpuaug._jit import inlined, kernel
 from gpuaug.plan.ops import Colour, PixelOp, Tonal
-from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, rescale, runs
+from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, rescale
 
 _INVERSION = Colour((-1.0,), (1.0,))
+_INFINITY, _ROOT_OF_HALF = float32(np.inf), float32(0.5**0.5).view(int32)
+_LOG_SERIES = tuple(float32(2 / math.log(2) / k) for k in (7, 5, 3, 1))
+_EXP_SERIES = tuple(float32(math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1))
 
 
 @dataclass(frozen=True)
@@ -217,15 +221,38 @@ class Gamma(Tonal):
         return pixels.clamp_min(least).pow_(gamma).mul_(gain).clamp_max_(top)
 
     def on_host(self, image: ndarray, row: int) -> ndarray:
-        gamma, gain, least, top = (float32(column[row]) for column in self.curve)
-        with np.errstate(all="ignore"):
-            for run in runs(image):
-                # NumPy vectorises these two, and not its power.
-                np.log(np.maximum(run, least, out=run), out=run)
-                np.exp(np.multiply(run, gamma, out=run), out=run)
-                if gain != 1 or self.clip:
-                    np.minimum(np.multiply(run, gain, out=run), top, out=run)
+        _apply_gamma(image.ravel(), *(float32(column[row]) for column in self.curve))
         return image
+
+
+@kernel
+def _apply_gamma(
+    values: ndarray, gamma: float32, gain: float32, least: float32, top: float32
+) -> None:
+    for at in range(len(values)):
+        base = least if values[at] < least else values[at]
+        power = _exp2(_log2(base) * gamma) if ZERO < base < _INFINITY else base
+        values[at] = clamped(power * gain, top)
+
+
+@inlined
+def _log2(value: float32) -> float32:
+    """This and `_exp2` are series that vectorise, which the C library's calls do not."""
+    bits = float32(value).view(int32)
+    exponent = int32(bits - _ROOT_OF_HALF) >> 23
+    mantissa = int32(bits - (exponent << 23)).view(float32)
+    ratio, total = (mantissa - ONE) / (mantissa + ONE), ZERO
+    for term in _LOG_SERIES:
+        total = total * (ratio * ratio) + term
+    return float32(exponent) + total * ratio
+
+
+@inlined
+def _exp2(value: float32) -> float32:
+    exponent, total = clamped(np.floor(value + float32(127.5)), float32(255)), ZERO
+    for term in _EXP_SERIES:
+        total = total * (value - (exponent - float32(127))) + term
+    return total * int32(int32(exponent) << 23).view(float32)
 
 
 @dataclass(frozen=True)

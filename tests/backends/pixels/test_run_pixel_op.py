@@ -11,7 +11,7 @@ from gpuaug.plan.steps.filters import Blur
 from gpuaug.plan.steps.histograms import Clahe
 from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.noise import Noise
-from gpuaug.plan.steps.tones import Quantize
+from gpuaug.plan.steps.tones import Gamma, Quantize
 from tests.backends.pixels.examples import EXAMPLES, GROUPS, REPLACED_BY_BIND
 
 
@@ -140,6 +140,17 @@ def test_blur_equals_scipys_even_if_wider_than_the_image(run, size, mode):
     step = Blur(25, 25, np.array([4.0]), np.array([10]), repeats_edge=mode == "nearest")
     expected = ndimage.gaussian_filter(pixels[0, 0].numpy(), 4.0, mode=mode, radius=10)
     assert_close(run(pixels, step)[0, 0], torch.from_numpy(expected), atol=1e-5, rtol=0)
+
+
+@both_paths
+@pytest.mark.parametrize("gamma", [0.01, 0.45, 1.0, 2.2, 30.0])
+def test_gamma_is_the_power_over_all_floats(run, gamma):
+    odd = torch.tensor([0, 1, torch.inf, torch.nan])
+    pixels = torch.cat([torch.logspace(-30, 30, 2001), torch.linspace(0, 2, 2001), odd])
+    result = run(pixels.view(1, 1, 1, -1), Gamma(np.array([gamma]), np.array([0.5]))).flatten()
+    expected = (pixels.double() ** gamma).float() / 2
+    is_usual = ~((expected > 1e37) & expected.isfinite())  # The very largest may overflow.
+    assert_close(result[is_usual], expected[is_usual], rtol=2e-5, atol=1e-30, equal_nan=True)
 
 
 @both_paths
