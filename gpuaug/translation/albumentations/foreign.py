@@ -14,7 +14,7 @@ import torch
 from gpuaug._errors import Misuse
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Track
-from gpuaug.translation import conversion
+from gpuaug.transforms import conversion
 from gpuaug.translation.albumentations.drawing import own_copy
 from gpuaug.translation.albumentations.targets import Targets
 from gpuaug.translation.foreign import Foreign
