@@ -344,6 +344,13 @@ def test_transcriptions_give_no_warning(tmp_path):
     assert listed(tmp_path, lines).targets == lines
 
 
+def test_stray_marks_do_not_join_classes_in_silence(tmp_path):
+    source = write(tmp_path / "ends.csv", "a.jpg,haze water,\nb.jpg,road,\n")
+    assert ImageList(source, labels="multi").classes == ["haze", "road", "water"]
+    with pytest.warns(gpuaug.GpuaugWarning, match="'haze water' is one"):
+        listed(tmp_path, ["haze water", "haze;water"], labels="multi")
+
+
 def test_given_classes_may_hold_spaces_in_a_multi_label_list(tmp_path):
     dataset = listed(
         tmp_path, ["No Finding", "Mass"], labels="multi", classes=["Mass", "No Finding"]

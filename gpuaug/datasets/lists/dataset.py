@@ -75,6 +75,13 @@ class ImageList(FileDataset):
         is_text = labels is None and isinstance(self.targets, Texts)
         if is_text or (labels == "class" and classes is None):
             self._mind_joined_labels(written, rows.label_title, is_text, source)
+        elif (
+            labels == "multi"
+            and classes is None
+            and (name := multilabel.spaced_classes(self.classes))
+        ):
+            problem = f"marks part the classes, so {shown(name)} is one, though each word is too."
+            report("ambiguous", [source], f"{problem} Part them all alike, or pass classes=[...].")
         is_float = labels is None and rows.delimiter == "," and isinstance(self.targets[0], float)
         if is_float and (text := next((text for text in written.texts if "," in text), None)):
             problem = f"labels such as {shown(text)} are read as decimals."

@@ -34,14 +34,22 @@ class MultiHot(Blobs):
 
 def names_in(texts: Collection[str], classes: set[str]) -> dict[str, set[str]]:
     """Each cell's names. Spaces part them, unless a mark does anywhere, as in "No Finding|Mass"."""
-    mark = "[|;,]" if any(re.search(r"[|;,]|^\['", text) for text in texts) else " "
+    # A spreadsheet may end each row with its separator.
+    plain = {text: class_name(text).rstrip(",; ") for text in texts}
+    mark = "[|;,]" if any(re.search(r"[|;,]|^\['", text) for text in plain.values()) else " "
 
     def names(text: str) -> set[str]:
         if text in classes and not classes >= set(re.split(mark, text)):
             return {text}
         return {part.strip(" '\"") for part in re.split(mark, text.strip("[]"))} - {""}
 
-    return {text: names(class_name(text)) for text in texts}
+    return {text: names(plain[text]) for text in texts}
+
+
+def spaced_classes(classes: list[str]) -> str | None:
+    """A name that is made of other classes, as where only some rows part theirs by spaces."""
+    known = set(classes)
+    return next((name for name in classes if " " in name and known >= set(name.split())), None)
 
 
 def joined_label(labels: Iterable[str], title: str, *, is_text: bool) -> str | None:
