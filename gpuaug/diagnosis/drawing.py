@@ -16,14 +16,20 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from gpuaug.diagnosis.entries import Classes, Entry, class_name
-from gpuaug.samples.annotations import _to_corners
+from gpuaug.samples.annotations import to_corners
 
 _NO_LABELS = ("iscrowd", "area", "difficult", "id", "ids")
 _SHORTEST_TILE, _LONGEST_TILE, _SHEET_WIDTH = 128, 384, 1200
 _GAP, _LINE = 6, 16
 _TINT = 0.35
+_FARTHEST = 1e4
 _USUAL_IGNORE = 255
 _GOLDEN_RATIO = 0.618034
+_SHADES = ((0.85, 1.0), (1.0, 0.65), (0.4, 1.0))
+_MOST_IN_LEGEND, _LONGEST_NAME = 60, 200
+
+Legend = dict[float, Any]
+"""The colour of each id that was drawn. The ignored ones are all under infinity."""
 
 
 @dataclass
@@ -81,7 +87,7 @@ def _kinship(entry: Entry, other: Entry, sample: Sequence[Entry]) -> tuple[int, 
 
 def _labels_of(boxes: Entry, sample: Sequence[Entry]) -> list[Any] | None:
     """The nearest entry with a whole number or a name for each box."""
-    count = boxes.value.numel() // 4
+    count = boxes.value.numel() // max(boxes.value.shape[-1], 1)
     found = []
     for entry in sample:
         rows = None if entry.kind else entry.value
@@ -95,9 +101,10 @@ def _labels_of(boxes: Entry, sample: Sequence[Entry]) -> list[Any] | None:
 
 
 def colour_of(label: Any) -> tuple[int, int, int]:
-    """A bright colour, far in hue from those of the neighbouring ids."""
+    """A colour far in hue from those of the neighbouring ids. Further ones differ in shade."""
     number = label if isinstance(label, int) else zlib.crc32(str(label).encode(errors="replace"))
-    red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.85, 1.0)
+    shade = _SHADES[number // 8 % len(_SHADES)]
+    red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, *shade)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -120,8 +127,14 @@ def shown_side(side: int) -> int:
 
 
 def paint(
-    panel: Panel, pixels: np.ndarray | None, zoom: float, sample: Sequence[Entry], classes: Classes
+    panel: Panel,
+    pixels: np.ndarray | None,
+    zoom: float,
+    sample: Sequence[Entry],
+    classes: Classes,
+    legend: Legend,
 ) -> Image.Image:
+    """The ids that it draws are added to `legend`."""
     height, width = panel.size
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
     tile = Image.new("RGB", size)
@@ -131,7 +144,7 @@ def paint(
     extent = (panel.base and panel.base.extent) or panel.size
     for entry in panel.overlays:
         if entry.kind in ("mask", "masks"):
-            tile = _with_masks(tile, entry)
+            tile = _with_masks(tile, entry, legend)
         elif entry.kind == "points":
             _draw_points(ImageDraw.Draw(tile), entry, zoom)
         else:
@@ -140,7 +153,7 @@ def paint(
     return tile
 
 
-def _with_masks(tile: Image.Image, entry: Entry) -> Image.Image:
+def _with_masks(tile: Image.Image, entry: Entry, legend: Legend) -> Image.Image:
     pixels = np.array(tile)
     planes = entry.value.reshape(-1, *entry.value.shape[-2:]).cpu()
     rows, columns = (
@@ -152,30 +165,40 @@ def _with_masks(tile: Image.Image, entry: Entry) -> Image.Image:
         for number, instance in enumerate(ids):
             _tint(pixels, np.where(instance > 0, number + 1, 0), instance > 0)
         return Image.fromarray(pixels)
-    ids, fill = ids[0], entry.look[2] if len(entry.look) > 2 else 0
+    fill = entry.look[2] if len(entry.look) > 2 else 0
     ignored = (ids < 0) | ((ids == _USUAL_IGNORE) & (ids.max() <= _USUAL_IGNORE))
     # A fill of 0 makes that id the background. Any other is an ignore index, and 0 is a class.
-    ignored |= (ids == fill) & bool(fill)
-    _tint(pixels, ids, ~ignored & ((ids != 0) | bool(fill)))
-    stripes = np.indices(ids.shape).sum(0) // 4 % 2 * 160 + 48
+    ignored = (ignored | ((ids == fill) & bool(fill))).any(0)
+    if len(ids) > 1:  # Each channel is a class.
+        layers = [(np.where(plane > 0, at, -1), plane > 0) for at, plane in enumerate(ids)]
+    else:
+        layers = [(ids[0], (ids[0] != 0) | bool(fill))]
+        legend |= {0: "white"} if not layers[0][1].all() else {}
+    for labels, where in layers:
+        legend |= {label: colour_of(label) for label in _tint(pixels, labels, where & ~ignored)}
+    legend |= {math.inf: "gray"} if ignored.any() else {}
+    stripes = np.indices(ignored.shape).sum(0) // 4 % 2 * 160 + 48
     pixels[ignored] = (pixels[ignored] + 3 * stripes[ignored, None]) // 4
     return Image.fromarray(pixels)
 
 
-def _tint(pixels: np.ndarray, ids: np.ndarray, where: np.ndarray) -> None:
-    """Blend in each id's colour, at full strength on its outline so that any shift shows."""
+def _tint(pixels: np.ndarray, ids: np.ndarray, where: np.ndarray) -> list[int]:
+    """Blend in each id's colour, in full on its outline so that a shift shows. Gives the ids."""
     present, places = np.unique(ids[where], return_inverse=True)
     colours = np.array([colour_of(label) for label in present.tolist()]).reshape(-1, 3)[places]
     around = np.pad(ids, 1, mode="edge")
     sides = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     strength = np.where(np.any([side != ids for side in sides], axis=0), 1.0, _TINT)[where, None]
     pixels[where] = np.rint(pixels[where] * (1 - strength) + colours * strength)
+    return present.tolist()
 
 
 def _corners(boxes: Entry, extent: tuple[int, int]) -> np.ndarray:
+    """(N, 2, 2) opposite corners, or (N, 4, 2) for rotated boxes."""
     _, _, written_as, is_relative = boxes.look
-    corners = _to_corners(boxes.value.reshape(-1, 4).cpu().double().numpy(), written_as)
-    return corners * (extent[::-1] * 2) if is_relative else corners
+    values = boxes.value.reshape(-1, boxes.value.shape[-1]).cpu().double().numpy()
+    corners = to_corners(values, written_as)
+    return corners.reshape(-1, corners.shape[1] // 2, 2) * (extent[::-1] if is_relative else 1)
 
 
 def _draw_boxes(
@@ -185,16 +208,21 @@ def _draw_boxes(
     for row, box in enumerate(corners):
         if not np.isfinite(box).all():
             continue
-        left, top, right, bottom = np.rint(box.clip(-4, max(tile.size) + 4)).astype(int).tolist()
         colour = colour_of(labels[row] if labels else row + 1)
-        (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
-        draw.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), None, colour, 2)
+        if len(box) == 4:
+            points = list(map(tuple, box.clip(-_FARTHEST, _FARTHEST).tolist()))
+            draw.line([*points, *points[:2]], colour, 2, "curve")
+            left, top = min(points, key=lambda point: (round(point[1]), point[0]))
+        else:
+            box = np.rint(np.sort(box, 0).clip(-4, max(tile.size) + 4)).astype(int)
+            left, top, right, bottom = box.ravel().tolist()
+            draw.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), None, colour, 2)
         if labels:
             text = _fitted(class_name(labels[row], classes), tile.width - 4)
             length = _font().getlength(text) + 4
             x, y = max(0, min(left, tile.width - length)), max(0, top - _LINE + 2)
             draw.rectangle((x, y, x + length, y + _LINE - 3), colour)
-            draw.text((x + 2, y - 1), text, "black", _font())
+            draw.text((x + 2, y - 1), text, "black" if max(colour) == 255 else "white", _font())
 
 
 def _draw_points(draw: ImageDraw.ImageDraw, points: Entry, zoom: float) -> None:
@@ -223,6 +251,30 @@ def sheet(cells: Sequence[tuple[list[Image.Image], str]], footnote: str) -> Imag
         draw.text((x, y + strip.height + 1), _fitted(caption, width - _GAP), "black", _font())
     draw.text((_GAP, rows * height + _GAP), footnote, "dimgray", _font())
     return page
+
+
+def with_legend(page: Image.Image, legend: Legend, classes: Classes) -> Image.Image:
+    """The page, above a swatch and a name for each id."""
+    items = [
+        (colour, "ignored" if label == math.inf else class_name(label, classes))
+        for label, colour in sorted(legend.items())
+    ]
+    if rest := items[_MOST_IN_LEGEND:]:
+        items[_MOST_IN_LEGEND:] = [(None, f"and {len(rest):,} more")]
+    places, x, y = list[Any](), _GAP, page.height
+    for colour, name in items:
+        name = _fitted(name, min(_LONGEST_NAME, page.width - _LINE - 2 * _GAP))
+        length = round(_font().getlength(name)) + _LINE + 2 * _GAP
+        x, y = (_GAP, y + _LINE) if places and x + length > page.width + _GAP else (x, y)
+        places.append((x, y, colour, name))
+        x += length
+    whole = Image.new("RGB", (page.width, y + _LINE + _GAP), "white")
+    whole.paste(page)
+    draw = ImageDraw.Draw(whole)
+    for x, y, colour, name in places:
+        draw.rectangle((x, y + 2, x + 11, y + 13), colour, "black" if colour else "white")
+        draw.text((x + _LINE, y), name, "black", _font())
+    return whole
 
 
 def _strip(tiles: list[Image.Image]) -> Image.Image:

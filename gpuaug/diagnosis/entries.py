@@ -103,7 +103,7 @@ def _noted_look(tensor: torch.Tensor) -> Look:
     if kind in ("image", "masks", "boxes", "points"):
         return kind, None, *details[:2]
     tv = sys.modules.get("torchvision.tv_tensors")
-    if tv and isinstance(tensor, tv.BoundingBoxes) and tensor.shape[-1] == 4:
+    if tv and isinstance(tensor, tv.BoundingBoxes):
         return "boxes", None, tensor.format.value.lower(), False
     return ("points", None) if tv and isinstance(tensor, tv.KeyPoints) else _UNKNOWN
 
@@ -200,8 +200,8 @@ def _identified(sample: list[Entry]) -> list[Entry]:
 
 def _guessed(entry: Entry, image: torch.Tensor | None) -> Entry:
     value, name = entry.value, entry.name
-    if "box" in name and value.shape[-1:] == (4,):
-        return entry._replace(look=("boxes", None, "xyxy", False))
+    if "box" in name and value.shape[-1:] in ((4,), (8,)):
+        return entry._replace(look=("boxes", None, "xy" * (value.shape[-1] // 2), False))
     if ("point" in name or "landmark" in name) and value.shape[-1:] in ((2,), (3,)):
         return entry._replace(look=("points", None))
     if value.ndim not in (2, 3):

@@ -48,8 +48,8 @@ def show(
     """A picture of a batch's first `limit` samples, with their masks, boxes, points and labels.
 
     Normalization is undone. Only a batch from another loader needs `mean` and `std`, and without
-    them they are guessed. `classes` gives the names of labels. The result is a PIL image, so a
-    notebook displays it, and `.save(path)` writes it.
+    them they are guessed. `classes` names the labels, and the ids in the masks' legend. The result
+    is a PIL image, so a notebook displays it, and `.save(path)` writes it.
     """
     is_given = mean is not None or std is not None
     steps = _normalization(0 if mean is None else mean, 1 if std is None else std)
@@ -133,7 +133,7 @@ def _picture(
     # One zoom for a group lets its sizes be compared. An original is shown as large as its draws.
     sides = [max(max(panel.size) for panel in itertools.chain(*layout)) for layout in layouts]
     shown_side = drawing.shown_side(sides[-1])
-    cells, is_guess = [], False
+    cells, is_guess, legend = [], False, drawing.Legend()
     for group, layout, side in zip(groups, layouts, sides, strict=True):
         scales = {path: _scale_of(column, given) for path, column in _columns(group).items()}
         is_guess |= any(scale.is_guess for scale in scales.values())
@@ -141,9 +141,12 @@ def _picture(
             tiles = []
             for panel in panels:
                 pixels = scales[panel.base.path].pixels(panel.base) if panel.base else None
-                tiles.append(drawing.paint(panel, pixels, shown_side / side, sample, classes))
+                tiles.append(
+                    drawing.paint(panel, pixels, shown_side / side, sample, classes, legend)
+                )
             cells.append(tiles)
-    return drawing.sheet(list(zip(cells, captions, strict=True)), _GUESSED if is_guess else "")
+    page = drawing.sheet(list(zip(cells, captions, strict=True)), _GUESSED if is_guess else "")
+    return drawing.with_legend(page, legend, classes) if legend else page
 
 
 def _columns(samples: list[list[Entry]]) -> dict[nest.Path, list[Entry]]:

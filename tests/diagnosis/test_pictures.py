@@ -3,9 +3,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import PIL.Image
+import PIL.ImageDraw
 import pytest
 import torch
 from torchvision import tv_tensors
+from torchvision.ops import box_convert
 from torchvision.transforms.v2 import functional as tvf
 
 import gpuaug
@@ -254,3 +256,60 @@ def test_preview_shows_the_original_and_several_draws_of_any_source(tmp_path):
     assert torch.equal(torch.get_rng_state(), generator)
     for source in (dataset, Stream(), path, PIXELS, {"image": dataset[1]}, PIL.Image.open(path)):
         assert gpuaug.preview(source, transform=flip, index=1, draws=6) == picture
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The texts that are drawn, each with the colour just left of it."""
+    texts, draw = {}, PIL.ImageDraw.ImageDraw.text
+
+    def spy(self, place, text, *rest):
+        texts[text] = text and self.im.getpixel((max(0, int(place[0]) - 10), int(place[1]) + 4))
+        draw(self, place, text, *rest)
+
+    monkeypatch.setattr(PIL.ImageDraw.ImageDraw, "text", spy)
+    return texts
+
+
+@pytest.mark.parametrize(("fill", "ground"), [(0, (255, 255, 255)), (255, colour_of(0))])
+def test_the_legend_names_the_ids_that_show_in_their_colours(written, fill, ground):
+    ids = np.zeros((HEIGHT, WIDTH), np.uint8)
+    ids[:, 40:], ids[:, 80:], ids[:, 120:] = 2, 7, 255
+    batch = batch_of((gpuaug.Image(BLACK), gpuaug.Mask(ids, fill=fill)))
+    gpuaug.show(batch, classes=["ground", "absent", "car"])
+    assert written.keys() - {""} == {"ground", "car", "7", "ignored"}
+    assert [written[name] for name in ("ground", "car", "7")] == [ground, *map(colour_of, (2, 7))]
+
+
+def test_a_long_legend_wraps_and_ends(written):
+    ids = np.arange(WIDTH, dtype=np.uint8)[None].repeat(HEIGHT, 0)
+    picture = gpuaug.show(batch_of((gpuaug.Image(BLACK), gpuaug.Mask(ids)), 1))
+    assert picture.width == WIDTH + 2 * GAP
+    assert {"59", "and 100 more"} <= written.keys()
+    assert written["59"] == colour_of(59)
+
+
+def test_cityscapes_has_no_two_colours_alike():
+    colours = np.array([colour_of(label) for label in range(21)])
+    assert np.sort(np.abs(colours[:, None] - colours).max(2))[:, 1].min() > 50
+
+
+@pytest.mark.parametrize("marked", ["leaf", "torchvision", "plain"])
+@pytest.mark.parametrize("format", ["cxcywhr", "xywhr", "xyxyxyxy"])
+def test_rotated_boxes_are_drawn_along_their_sides(written, format, marked):
+    turned = torch.tensor([[80.0, 70, 90, 30, 30]])
+    corners, boxes = (box_convert(turned, "cxcywhr", name) for name in ("xyxyxyxy", format))
+    image, labels = torch.zeros(1, 3, HEIGHT, WIDTH), torch.tensor([1])
+    if marked == "leaf":
+        batch = batch_of(
+            (gpuaug.Image(BLACK), {"boxes": gpuaug.Boxes(boxes, format=format), "labels": labels})
+        )
+    else:
+        boxes = tv_tensors.BoundingBoxes(boxes, format=format.upper(), canvas_size=(HEIGHT, WIDTH))
+        batch = image, {"boxes": [corners if marked == "plain" else boxes], "labels": [labels]}
+    shown, points = tile(gpuaug.show(batch, classes=["cat", "dog"])), corners.view(4, 2)
+    for x, y in ((points + points.roll(1, 0)) / 2).round().int().tolist():
+        assert (shown[y - 1 : y + 1, x - 1 : x + 1] == colour_of(1)).all(-1).any()
+    left, top = points.min(0).values.int().tolist()
+    assert not shown[top : top + 20, left : left + 20].any()
+    assert "dog" in written
