@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gpuaug._errors import BadSample, GpuaugWarning
 from gpuaug.cli.verify import add_dataset_arguments, find_dataset, positive, printable, thread_count
+from gpuaug.datasets.findings import fault
 from gpuaug.datasets.shards import packing
 from gpuaug.datasets.shards.encoding import Settings
 from gpuaug.storage.cache.settings import format_size
@@ -47,7 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
         with warnings.catch_warnings():
             # Each split gets shards of its own, and all get the same classes.
             warnings.filterwarnings("ignore", ".*(mixes the splits|split lacks)", GpuaugWarning)
-            splits = packing.splits_of(find_dataset(arguments)[2])
+            path, layout, parts = find_dataset(arguments)
+            if layout == "shards":
+                raise fault("these are shards already. Pack the dataset that they came from.", path)
+            splits = packing.splits_of(parts)
         written = packing.pack(splits, out, settings, thread_count(arguments))
     except BadSample as error:
         return _failed(str(error))

@@ -6,7 +6,9 @@ The exit status is 0 if all is well, 1 if there are problems, and 2 if PATH is n
 from __future__ import annotations
 
 import argparse
+import ast
 import json
+import os
 import sys
 import warnings
 from collections import Counter
@@ -14,14 +16,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gpuaug._errors import BadSample, GpuaugWarning
 from gpuaug._machine import usable_cores
 from gpuaug.datasets import layouts
-from gpuaug.datasets.findings import Finding, collecting, collecting_warnings, reading
-from gpuaug.datasets.inspection import MaskIds, inspect
+from gpuaug.datasets.findings import Finding, collecting, collecting_warnings, fault, reading, shown
+from gpuaug.datasets.inspection import MaskIds, inspect, unlike_samples
 from gpuaug.datasets.lists.dataset import KINDS
 from gpuaug.datasets.reading import files
-from gpuaug.storage import name_of
+from gpuaug.datasets.reading.text import decoded
+from gpuaug.samples.leaves import Mask
+from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.sources.archives import ArchiveWarning
 
 _MOST_SHOWN = 20
@@ -32,12 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--classes", type=positive, metavar="N", help="mask ids must be from 0 to N - 1")
     add("--ignore", type=int, action="append", metavar="ID", help="also allowed (default: 255)")
+    add(
+        "--remap",
+        type=_remap,
+        metavar="MAP",
+        help="ids or colours to ids, as in '7: 0, (128, 64, 128): 1', or a file of that or JSON",
+    )
     add("--json", action="store_true", help="print the report as JSON, with every problem")
 
 
 def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", help="a folder, archive, URL, list file, COCO file or YOLO YAML file")
+    add(
+        "path",
+        help="a folder, archive, URL, pattern of shards, list file, COCO file or YOLO YAML file",
+    )
     add("second", nargs="?", help="the masks, annotation file or list's root, if they lie apart")
     add("--layout", choices=layouts.LAYOUTS, help="what PATH holds (default: detected)")
     add("--threshold", type=float, metavar="LEVEL", help="read masks as 1 above it, and else 0")
@@ -54,9 +69,12 @@ def thread_count(arguments: argparse.Namespace) -> int:
 
 def find_dataset(arguments: argparse.Namespace) -> tuple[str, str, Iterator[layouts.Part]]:
     """The path, its layout and its parts."""
-    path = files.dataset_root(arguments.path)
-    second = arguments.second and files.as_name(arguments.second)
-    layout = arguments.layout or layouts.detect(path, second)
+    path, second = arguments.path, arguments.second and files.as_name(arguments.second)
+    layout = arguments.layout or ("shards" if layouts.names_shards(path) else None)
+    if layout != "shards":
+        root = files.dataset_root(path)
+        layout = layout or layouts.detect(root, second)
+        path = path if layout == "shards" else root
     options: dict[str, Any] = {"orient": not arguments.no_orient}
     options["channel_axis"] = arguments.channel_axis
     if layout == "list":
@@ -70,6 +88,27 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _remap(given: str) -> dict[Any, int]:
+    def key(written: Any) -> Any:
+        if isinstance(written, str):  # JSON's keys are text.
+            is_hex = written.startswith("#")
+            written = tuple(bytes.fromhex(written[1:])) if is_hex else ast.literal_eval(written)
+        return tuple(written) if isinstance(written, list) else written
+
+    try:
+        text = decoded(read_bytes(given)) if os.path.isfile(given) else given
+        pairs = ast.literal_eval(f"{{{text.strip().strip('{}').replace('=', ':')}\n}}").items()
+        remap = {key(written): key(value) for written, value in pairs}
+        if remap and all(np.shape(each) in ((), (3,)) for each in remap):
+            return dict(Mask("", remap=remap)._reading.remap or ())
+    except (ValueError, TypeError, SyntaxError, AttributeError, OSError):
+        pass
+    raise argparse.ArgumentTypeError(
+        f"{shown(given)} is no map of whole numbers, such as '7: 0, (128, 64, 128): 1', nor a file "
+        "that holds one"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -94,18 +133,23 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
             with reading(path):
                 datasets.append(build())
     ids, threads = MaskIds(), thread_count(arguments)
+    given = {"remap": arguments.remap, "threshold": arguments.threshold}
+    of_masks = Mask("", **given)._reading if any(v is not None for v in given.values()) else None
     for dataset in datasets:
-        indices = range(len(dataset.images))
-        for done in files.in_threads(partial(inspect, dataset), indices, "Verifying", threads, 0):
+        findings += unlike_samples(dataset) if layout == "shards" else ()
+        check, indices = partial(inspect, dataset, of_masks), range(len(dataset))
+        for done in files.in_threads(check, indices, "Verifying", threads, 0):
             found, mask, held = done.result()
             findings += found
             if mask is not None:
                 ids.add(mask, held)
+    if arguments.remap and not (ids.counts or findings):
+        raise fault(f"--remap is for masks, but its {layout} layout has none. Drop it.", path)
     findings += ids.unexpected(arguments.classes, arguments.ignore or [255])
     return {
         "path": name_of(path),
         "layout": layout,
-        "samples": sum(len(dataset.images) for dataset in datasets),
+        "samples": sum(map(len, datasets)),
         "mask_ids": {str(value): count for value, count in sorted(ids.counts.items())},
         "problems": [finding._asdict() for finding in dict.fromkeys(findings)],
         "ok": not findings,

@@ -51,6 +51,7 @@ class DetectionDataset(FileDataset):
     _sources: Sequence[str]
     """The annotation file of each image."""
     _check_size = True
+    _format = "xyxy"
 
     def _set_objects(self, objects: Objects) -> np.ndarray:
         """Keep all but the boxes with no area, which detectors refuse, and say which are kept."""
@@ -69,6 +70,10 @@ class DetectionDataset(FileDataset):
     def _image_id(self, index: int) -> Any:
         return index
 
+    def _coordinates(self, rows: slice) -> np.ndarray:
+        """The boxes, in `_format`."""
+        return self._objects.corners[rows]
+
     def _leaves(self, index: int, rows: slice) -> dict[str, Any]:
         """Further entries with a row for each box."""
         return {}
@@ -81,7 +86,12 @@ class DetectionDataset(FileDataset):
         }
         try:
             fields |= self._leaves(index, rows)
-            boxes = Boxes(objects.corners[rows], relative=objects.relative, fields=tuple(fields))
+            boxes = Boxes(
+                self._coordinates(rows),
+                format=self._format,
+                relative=objects.relative,
+                fields=tuple(fields),
+            )
         except BadSample as error:
             problem = error.problem.partition(". Check Boxes")[0].removesuffix(".")
             source = name_of(self._sources[index])

@@ -60,7 +60,7 @@ def naming(source: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading(source: str) -> Iterator[None]:
+def reading(source: str, kind: str = "annotation") -> Iterator[None]:
     """As `naming`. While collecting, note the error and go on after the block."""
     try:
         with naming(source):
@@ -69,7 +69,7 @@ def reading(source: str) -> Iterator[None]:
         findings = _collected.get()
         if findings is None or isinstance(error, StorageFailure):
             raise
-        findings.append(Finding("annotation", str(error.source), error.problem))
+        findings.append(Finding(kind, str(error.source), error.problem))
 
 
 def report(kind: str, files: Sequence[str], problem: str, *, fatal: bool = False) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.detection import DetectionDataset
 from gpuaug.datasets.findings import Finding, collecting
+from gpuaug.datasets.shards.dataset import Shards
 from gpuaug.plan.geometry import Size
-from gpuaug.samples.leaves import Mask
+from gpuaug.samples.annotations import Boxes
+from gpuaug.samples.leaves import Image, Mask
 from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.opened import EncodedImage
 
@@ -31,20 +33,65 @@ class Inspected(NamedTuple):
     ids: tuple[float, ...] = ()
 
 
-def inspect(dataset: FileDataset, index: int) -> Inspected:
-    path, findings, size = dataset.images[index], list[Finding](), None
-    try:
-        reading = Reading("unchanged", channel_axis=dataset._channel_axis)
-        header, _ = _decoded(path, reading, findings)
-        size = _size(header, dataset._orient)
-    except BadSample as error:
-        findings.append(Finding("unreadable", name_of(path), error.problem))
+def inspect(dataset: FileDataset | Shards, of_masks: Reading | None, index: int) -> Inspected:
+    """`of_masks` replaces the dataset's own reading of its masks."""
+    if isinstance(dataset, Shards):
+        return _inspect_packed(dataset, of_masks, index)
+    findings = list[Finding]()
+    size = _image_size(dataset._image(dataset.images[index]), findings)
     if isinstance(dataset, DetectionDataset):
-        findings += _check_objects(dataset, index, size)
+        objects, image, source = dataset._objects, dataset.images[index], dataset._sources[index]
+        corners = objects.corners[rows := objects.rows(index)]
+        corners = corners * (size[::-1] * 2) if objects.relative and size else corners
+        masks = dataset._leaves(index, rows).get("masks")
+        findings += _check_objects(corners, masks, objects.size(index), size, image, source)
     elif hasattr(dataset, "samples") and isinstance(target := dataset._sample(index)[1], Mask):
-        of_mask = _inspect_mask(target, size, dataset._orient)
-        return of_mask._replace(findings=findings + of_mask.findings)
+        return _inspect_mask(target, of_masks, size, dataset._orient, findings)
     return Inspected(findings)
+
+
+def _inspect_packed(shards: Shards, of_masks: Reading | None, index: int) -> Inspected:
+    try:
+        sample = shards[index]
+    except BadSample as error:
+        return Inspected([Finding("annotation", str(error.source), error.problem)])
+    findings, name = list[Finding](), _packed_name(shards, index)
+    sizes = [_image_size(each, findings) for each in sample.values() if isinstance(each, Image)]
+    size, label, target = next(iter(sizes), None), sample.get("cls", 0), sample.get("json")
+    if shards.classes and label >= len(shards.classes):
+        problem = f"its class is {label}, but the shards name {len(shards.classes)} classes."
+        findings.append(Finding("annotation", name, problem))
+    if isinstance(target, dict) and isinstance(boxes := target.get("boxes"), Boxes):
+        masks, stated = target.get("masks"), boxes._canvas
+        findings += _check_objects(boxes._corners, masks, stated, size, name, "its JSON")
+    if mask := next((each for each in sample.values() if isinstance(each, Mask)), None):
+        return _inspect_mask(mask, of_masks, size, shards._image._orient, findings)
+    return Inspected(findings)
+
+
+def _packed_name(shards: Shards, index: int) -> str:
+    return name_of(
+        f"{shards._block_list[shards._block_of[index]].shard.name}/{shards.names[index]}"
+    )
+
+
+def unlike_samples(shards: Shards) -> Iterator[Finding]:
+    """Those whose keys are not the usual ones, and so could not share a batch with the rest."""
+    for usual, _ in Counter(map(shards._keys, range(len(shards)))).most_common(1):
+        for index in range(len(shards)):
+            if (keys := shards._keys(index)) != usual:
+                problem = f"it has the keys {sorted(keys)}, but most have {sorted(usual)}."
+                yield Finding("unpaired", _packed_name(shards, index), problem)
+
+
+def _image_size(image: Any, findings: list[Finding]) -> Size | None:
+    """None if it cannot be decoded, which is added to `findings`."""
+    try:
+        reading = image._reading._replace(mode="unchanged")
+        return _size(_decoded(image._source, reading, findings)[0], image._orient)
+    except BadSample as error:
+        findings.append(Finding("unreadable", name_of(image._source), error.problem))
+        return None
 
 
 def _decoded(path: str, reading: Reading, findings: list[Finding]) -> tuple[Header, np.ndarray]:
@@ -65,18 +112,23 @@ def _size(header: Header, orient: bool) -> Size:
     return (header.width, header.height) if is_turned else (header.height, header.width)
 
 
-def _inspect_mask(mask: Mask, image_size: Size | None, orient: bool) -> Inspected:
-    path, findings = str(mask._source), list[Finding]()
-    name = name_of(path)
+def _inspect_mask(
+    mask: Any,
+    reading: Reading | None,
+    image_size: Size | None,
+    orient: bool,
+    findings: list[Finding],
+) -> Inspected:
+    name, reading = name_of(mask._source), reading or mask._reading
     try:
-        header, pixels = _decoded(path, mask._reading, findings)
+        header, pixels = _decoded(mask._source, reading, findings)
     except BadSample as error:
         kind = "mask ids" if "remap" in error.problem else "unreadable"
-        return Inspected([Finding(kind, name, error.problem)])
+        return Inspected([*findings, Finding(kind, name, error.problem)])
     if image_size not in (None, size := _size(header, orient)):
         problem = f"the mask has size {size}, but its image has {image_size} (height, width)."
         findings.append(Finding("size", name, problem))
-    if header.format.lower() == "jpeg" and mask._reading.threshold is None:
+    if header.format.lower() == "jpeg" and reading.threshold is None:
         problem = "the mask is a JPEG, whose compression invents ids. Use PNG, or a threshold."
         return Inspected([*findings, Finding("mask ids", name, problem)])
     return Inspected(findings, name, _distinct(pixels))
@@ -89,23 +141,20 @@ def _distinct(pixels: np.ndarray) -> tuple[float, ...]:
     return tuple(np.unique(starts[starts == starts])[:_MOST_IDS].tolist())
 
 
-def _check_objects(dataset: DetectionDataset, index: int, size: Size | None) -> Iterator[Finding]:
-    objects, image = dataset._objects, name_of(dataset.images[index])
-    source, stated = name_of(dataset._sources[index]), objects.size(index)
+def _check_objects(
+    corners: np.ndarray, masks: Any, stated: Size | None, size: Size | None, image: str, source: str
+) -> Iterator[Finding]:
+    image, source = name_of(image), name_of(source)
     if size and stated and stated != size:
         hint = " Check its EXIF orientation." if stated == size[::-1] else ""
         problem = f"the image has size {size}, but {source} states {stated} (height, width).{hint}"
         yield Finding("size", image, problem)
-    rows = objects.rows(index)
-    corners = objects.corners[rows]
-    if objects.relative and size:
-        corners = corners * (size[::-1] * 2)
     for box in corners.tolist():
         if flaw := _box_problem(box, size or stated):
             written = [round(value, 2) for value in box]
             yield Finding("box", image, f"the box {written} (xyxy) in {source} {flaw}.")
     try:
-        if (masks := dataset._leaves(index, rows).get("masks")) is not None and stated == size:
+        if masks is not None and stated == size:
             masks._source.patch((0, 0, 1, 1))
     except BadSample as error:
         yield Finding("annotation", image, f"in {source}, {error.problem}")

@@ -16,16 +16,30 @@ from gpuaug.datasets.image_folder import ImageFolder
 from gpuaug.datasets.lists.dataset import ImageList
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
+from gpuaug.datasets.shards.dataset import Shards, splits_in
+from gpuaug.datasets.shards.index import INDEX_NAME
 from gpuaug.datasets.voc import Voc
+from gpuaug.datasets.yolo.config import CONFIG_ENDINGS, find_config
 from gpuaug.storage import exists, read_bytes
 
-LAYOUTS = ("images", "classes", "list", "segmentation", "cityscapes", "coco", "voc", "yolo")
-Part = tuple[str, Callable[..., FileDataset]]
+LAYOUTS = (
+    "images",
+    "classes",
+    "list",
+    "segmentation",
+    "cityscapes",
+    "coco",
+    "voc",
+    "yolo",
+    "shards",
+)
+Part = tuple[str, Callable[..., Any]]
 """The name of a split, which is empty for a whole dataset, and what builds it."""
 
 _MASK_FOLDERS = {name.lower() for name in segmentation.MASK_FOLDERS}
 _IMAGE_FOLDERS = {name.lower() for name in segmentation.IMAGE_FOLDERS}
 _IN_CLASS_OF_SPLIT = re.compile(rf"(?i)(?:{'|'.join(files.SPLITS)})/[^/]+/")
+_SHARD_NAME = re.compile(r"(?:[*}][^/]*|(?:^|[-_./])0\d{4,})\.tar(?:\?|$)|-\*$")
 _LIST_EXTENSIONS = (".txt", ".csv", ".tsv", ".lst", ".list")
 
 
@@ -38,6 +52,11 @@ class PlainImages(FileDataset):
         self.images = Paths([root] if files.has_picture_ending(root) else below)
         if not self.images:
             raise fault("there are no images here. Give a dataset's folder or its list.", root)
+
+
+def names_shards(path: str) -> bool:
+    """Whether it is a pattern, or numbered as shards are. Those may be too damaged to list."""
+    return _SHARD_NAME.search(path) is not None
 
 
 def detect(path: str, second: str | None = None) -> str:
@@ -55,7 +74,7 @@ def detect(path: str, second: str | None = None) -> str:
 def _layout_of_file(name: str) -> str | None:
     if files.has_extension(name, ".json"):
         return "coco"
-    if files.has_extension(name, *yolo.CONFIG_ENDINGS):
+    if files.has_extension(name, *CONFIG_ENDINGS):
         return "yolo"
     if files.has_extension(name, *_LIST_EXTENSIONS):
         return "list"
@@ -66,6 +85,8 @@ def _layout_of_folder(root: str, names: list[str]) -> str:
     images = list(filter(files.is_image_name, names))
     stems = set(map(_stem, images))
     partners = [name for name in names if _stem(name) in stems and not yolo.NOT_LABELS.search(name)]
+    if _holds_shards(root, names, images):
+        return "shards"
     if any(name.endswith("_leftImg8bit.png") for name in images) and any("gt" in n for n in images):
         return "cityscapes"
     if any(files.has_extension(name, ".xml") for name in partners):
@@ -81,6 +102,14 @@ def _layout_of_folder(root: str, names: list[str]) -> str:
         return "classes"
     tops = {name.partition("/")[0] if "/" in name else "" for name in images}
     return "classes" if len(tops) > 1 and not tops & {"", *files.SPLITS} else "images"
+
+
+def _holds_shards(root: str, names: list[str], images: list[str]) -> bool:
+    """Any tar may hold a dataset of another layout, so a shard needs some sign of being one."""
+    if not files.has_extension(root, ".tar"):
+        return not images and any(name.endswith(".tar") and "/" not in name for name in names)
+    stems = {name.partition(".")[0] for name in images}
+    return INDEX_NAME in names or any(name.removesuffix(".cls") in stems for name in names)
 
 
 def _stem(name: str) -> str:
@@ -125,9 +154,12 @@ def parts(layout: str, path: str, second: str | None, **options: Any) -> Iterato
             yield name, partial(coco.Coco, path, file, **options)
     elif layout == "yolo":
         config = second if second and _layout_of_file(path) is None else path
-        splits: list[str | None] = [*yolo.find_config(config).splits]
+        splits: list[str | None] = [*find_config(config).splits]
         for split in splits or [None]:
             yield split or "", partial(yolo.Yolo, config, split, **options)
+    elif layout == "shards":
+        for split, shards in splits_in(*filter(None, (path, second))).items():
+            yield split, partial(Shards, shards, orient=options["orient"])
     elif layout == "cityscapes":
         for split in _cityscapes_splits(path) or ["train"]:
             yield split, partial(segmentation.Cityscapes, path, split, **options)

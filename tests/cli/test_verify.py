@@ -1,7 +1,10 @@
+import io
 import json
 import shutil
+import tarfile
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from gpuaug._errors import warn_once
@@ -140,3 +143,101 @@ def test_a_tar_that_is_cut_between_members_fails(tmp_path, capsys):
     (tmp_path / "a.tar").write_bytes(FOUR[:3072])
     assert main(["verify", str(tmp_path / "a.tar")]) == 2
     assert "incomplete" in capsys.readouterr().err
+
+
+def packed(source, capsys):
+    out = source.with_name("shards")
+    assert main(["pack", str(source), str(out)]) == 0
+    capsys.readouterr()
+    return out
+
+
+def shard(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            tar.addfile(entry, io.BytesIO(data))
+    return path
+
+
+def test_shards_are_found_by_folder_pattern_or_content(tmp_path, verify, capsys):
+    out = packed(helpers.yolo(tmp_path / "y"), capsys)
+    assert verify(out) == verify(out / "*.tar") == ("shards", 3, set())
+    assert verify(out / "{train,val}-000000.tar") == ("shards", 3, set())
+    assert verify(*out.glob("*.tar")) == ("shards", 3, set())
+    assert verify((out / "train-000000.tar").rename(tmp_path / "a.tar")) == ("shards", 2, set())
+    image = picture(tmp_path / "a.png").read_bytes()
+    assert verify(shard(tmp_path / "b.tar", {"a.png": image, "a.cls": b"1"}))[0] == "shards"
+    classes = shard(tmp_path / "set_001.tar", {"cat/a.png": image, "dog/a.png": image})
+    assert verify(classes) == ("classes", 2, set())
+    assert main(["pack", str(out), str(tmp_path / "again")]) == 2
+    assert "shards already" in capsys.readouterr().err
+
+
+def test_every_fault_in_shards_is_reported(tmp_path, verify):
+    image, small, odd = (
+        picture(tmp_path / "files/a.png", *how).read_bytes() for how in ([1], [1, (5, 5)], [9])
+    )
+    sound = {"png": image, "mask.png": image, "cls": b"0"}
+    samples = {
+        "sound": sound,
+        "cut": sound | {"png": image[:45]},
+        "small": sound | {"mask.png": small},
+        "odd": sound | {"mask.png": odd},
+        "word": sound | {"cls": b"cat"},
+        "bare": {"png": image},
+    }
+    members = {f"{name}.{key}": data for name, own in samples.items() for key, data in own.items()}
+    whole = shard(tmp_path / "s-000001.tar", members).read_bytes()
+    write(tmp_path / "s-000000.tar", whole[:1024])
+    assert verify(tmp_path / "s-{000000..000002}.tar", "--classes", 2)[1:] == (
+        6,
+        {
+            ("unreadable", "s-000000.tar"),
+            ("unreadable", "s-000002.tar"),
+            ("unreadable", "cut.png"),
+            ("size", "small.mask.png"),
+            ("mask ids", "odd.mask.png"),
+            ("annotation", "word.cls"),
+            ("unpaired", "bare"),
+        },
+    )
+
+
+def test_packed_boxes_are_checked(tmp_path, verify, capsys):
+    root = helpers.coco(tmp_path / "c", coco_document({"bbox": [30, 5, 20, 10]}))
+    assert verify(packed(root, capsys))[2] == {("box", "00000000_a")}
+
+
+@pytest.mark.parametrize(
+    "remap",
+    [
+        "(0, 0, 0): 0, (128, 64, 0): 1",
+        "{(0,0,0): 0, (128,64,0): 1}",
+        '{"0,0,0": 0, "#804000": 1}',
+        '\ufeff{\r\n"[0, 0, 0]": 0,\r\n"(128, 64, 0)": 1\r\n}\r\n',
+    ],
+)
+def test_colour_masks_are_checked_through_a_remap(tmp_path, verify, capsys, remap):
+    root = helpers.streets(tmp_path / "s")
+    for name, colour in zip("abc", [(0, 0, 0), (128, 64, 0), (9, 0, 0)], strict=True):
+        PIL.Image.new("RGB", (40, 20), colour).save(root / f"masks/{name}.png")
+    remap = write(tmp_path / "remap.json", remap) if "\n" in remap else remap
+    assert verify(root)[2] == {("mask ids", "b.png"), ("mask ids", "c.png")}
+    assert verify(root, "--remap", remap, "--classes", 2)[2] == {("mask ids", "c.png")}
+    assert len(verify(root, "--remap", remap, "--classes", 1)[2]) == 2
+    assert verify(packed(root, capsys), "--remap", remap)[2] == {
+        ("mask ids", "00000002_c.mask.png")
+    }
+
+
+def test_a_remap_of_ids_and_its_misuse(tmp_path, verify, capsys):
+    root = helpers.streets(tmp_path / "s")
+    assert verify(root, "--remap", "0=255,1=0,2=0", "--classes", 1)[2] == set()
+    assert main(["verify", str(root / "images"), "--remap", "0: 1"]) == 2
+    assert "--remap is for masks" in capsys.readouterr().err
+    for wrong in ("nowhere.json", "1, 2", "{}", "(1, 2): 3", "1: 0.5", "'road': 1"):
+        with pytest.raises(SystemExit):
+            main(["verify", str(root), "--remap", wrong])
+        assert "no map of whole numbers" in capsys.readouterr().err

@@ -9,7 +9,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import Transform
-from gpuaug.datasets.findings import advise, fault, naming, shown
+from gpuaug.datasets.findings import advise, fault, reading, shown
 from gpuaug.datasets.packed import Blobs, Texts, position_in
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.text import decoded, parse_json
@@ -80,9 +80,9 @@ class Shards(Dataset[dict[str, Any]]):
         kinds: dict[tuple[str, str], int] = {}
         indices = files.in_threads(partial(persist, read_index), self.shards, "Indexing", _AT_ONCE)
         try:
-            for done in indices:
-                shard, index, base = done.result()
-                with naming(shard.name):
+            for name, done in zip(self.shards, indices, strict=True):
+                with reading(name, "unreadable"):
+                    shard, index, base = done.result()
                     self._take_classes(index.notes.get("classes", []))
                     self._add(shard, index, base, kinds)
         finally:
@@ -152,6 +152,10 @@ class Shards(Dataset[dict[str, Any]]):
                 data = data if len(data) == place.size else read_bytes(source)
                 sample[key] = _value(key.rpartition(".")[2], data, source)
         return sample if self.transform is None else self.transform(sample)
+
+    def _keys(self, index: int) -> frozenset[str]:
+        kinds = self._kind_of[self._firsts[index] : self._firsts[index + 1]]
+        return frozenset(self._kinds[kind][1] for kind in kinds)
 
     def _gpuaug_blocks(self) -> tuple[np.ndarray, int]:
         """Each sample's block, and how many blocks a shuffle may have in use at once."""
@@ -262,9 +266,21 @@ def _matching(folder: str, wildcard: str) -> list[str]:
     return [files.join(folder, name) for name in names]
 
 
+def splits_in(*patterns: str) -> dict[str, list[str]]:
+    """The shards, by their names without the numbers."""
+    splits: dict[str, list[str]] = {}
+    for name in chain(*map(_shards, patterns)):
+        splits.setdefault(_split_of(name), []).append(name)
+    return splits
+
+
+def _split_of(shard: str) -> str:
+    return re.sub(r"[-_]?\d*\.tar(\?.*)?$", "", shard).rpartition("/")[2]
+
+
 def _all_in(folder: str) -> list[str]:
     names = _matching(folder, "*.tar")
-    sets = {re.sub(r"[-_]?\d*\.tar$", "", name.rpartition("/")[2]) for name in names}
+    sets = set(map(_split_of, names))
     if len(sets) > 1 and any(name.lower().startswith(files.SPLITS) for name in sets):
         problem = f"this mixes the splits {sorted(sets)}. Name one, as in 'train-*.tar'."
         advise(problem, folder)
