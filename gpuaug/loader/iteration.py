@@ -23,6 +23,7 @@ from gpuaug.loader.threads import BRIEF_SECONDS
 from gpuaug.plan.draws import nested_scope
 from gpuaug.samples import nest
 from gpuaug.samples.collate import collate, filled
+from gpuaug.transforms.containers import on_batch
 
 if TYPE_CHECKING:
     from gpuaug.loader import DataLoader
@@ -132,7 +133,7 @@ class Pass(_BaseDataLoaderIter):
         with nested_scope(self._key_of(batch) + b"/batch"):
             result = fetched.collated if fetched.is_collated else self._collate(rows)
             if self._loader.batch_transform is not None:
-                result = self._loader.batch_transform(result)
+                result = on_batch(self._loader.batch_transform, result)
             if self._pins:  # Last, since a pinned copy has none of the tags that mixers read.
                 result = _pinned(result)
         collating = perf_counter() - began + batch.collate_seconds
