@@ -91,6 +91,11 @@ def nested_scope(key: bytes) -> Iterator[None]:
         _scope.key, _scope.generator, _scope.calls = outer
 
 
+def is_in_scope() -> bool:
+    """Whether a loader is running the user's code on this thread."""
+    return _scope.key is not None
+
+
 def next_key() -> bytes:
     """A key for one call of a transform. Outside a loader, torch's global seed decides it."""
     if _scope.key is None:

@@ -183,6 +183,9 @@ class _Fusion:
         self.ended.append((self.everything, -1, self.chains, self.colours))
         rows, thens, all_chains, all_colours = zip(*self.ended, strict=True)
         colours = _stacked(all_colours)
+        if self.room.mixes:  # As when channels are read as BGR and then reversed.
+            is_identity = (colours.mix == np.eye(self.room.channels)).all((1, 2))
+            colours.mixed &= ~is_identity | (colours.inputs != colours.outputs)
         passes = _stacked(all_chains).finish(self.labels, self.room, colours.fills)
         for name in ("inputs", "outputs", "ceiling", "scale", "offset", "mixed", "mix"):
             getattr(passes, name)[...] = getattr(colours, name)
