@@ -26,7 +26,10 @@ def map_bytes(source: np.ndarray, table: np.ndarray, out: np.ndarray) -> bool:
 
 @kernel
 def map_colours(source: np.ndarray, colours: np.ndarray, ids: np.ndarray, out: np.ndarray) -> bool:
-    """Give each RGB pixel its id, and say whether all had one. `colours` is sorted 0xRRGGBB."""
+    """Give each RGB pixel its id, and say whether all had one. `colours` is sorted 0xRRGGBB.
+
+    The last of `ids` is for any other colour, or is negative.
+    """
     previous, found = -1, 0
     for x in range(len(out)):
         pixel = address_of(source) + 3 * x
@@ -39,7 +42,9 @@ def map_colours(source: np.ndarray, colours: np.ndarray, ids: np.ndarray, out: n
                     low = middle + 1
                 else:
                     high = middle
-            if low == len(colours) or colours[low] != colour:
+            if low < len(colours) and colours[low] != colour:
+                low = len(colours)
+            if ids[low] < 0:
                 return False
             previous, found = colour, ids[low]
         store8(address_of(out) + x, found)

@@ -30,9 +30,10 @@ class ShapesInAlpha(BadSample):
 def pixel_format(header: Header, reading: Reading) -> tuple[int, np.dtype]:
     """The channels and dtype that `decode` gives. The dtype of labels depends on their values."""
     if reading.mode in ("unchanged", "depth"):
-        return header.channels, header.dtype
+        return 1 if header.has_palette and reading.part else header.channels, header.dtype
     if reading.mode == "labels":
-        return 1, header.dtype if header.dtype == UINT8 else np.dtype(np.int64)
+        channels = header.channels if reading.part == "all" else 1
+        return channels, header.dtype if header.dtype == UINT8 else np.dtype(np.int64)
     if header.channels > 4:
         raise _too_many_channels(header.channels, reading.mode)
     return 3 if reading.mode == "RGB" else 1, header.dtype
@@ -43,11 +44,16 @@ def convert(
 ) -> np.ndarray:
     """(H, W, C) samples under `reading`, with contiguous rows, and copied only to change them."""
     mode = "unchanged" if reading.mode == "depth" else reading.mode
+    if mode == "labels" and reading.part is not None:
+        shown = pixels if palette is None else convert(pixels, Reading("unchanged"), palette)
+        return _part_as_labels(shown, reading)
     if palette is not None and palette.shape[1] == 1:  # It holds `levels`.
         if reading.mode == "depth" or takes_indices(reading):
             palette = None
         elif pixels.shape[2] > 1 or palette.dtype != UINT8:
             pixels, palette = palette[:, 0].take(pixels, mode="clip"), None
+    elif reading.part == "indices":
+        palette = None
     dtype = working_dtype(pixels.dtype)
     if cmyk and mode != "unchanged":
         pixels = _inks_to_rgb(pixels)
@@ -140,21 +146,32 @@ def _to_labels(samples: np.ndarray, palette: np.ndarray | None, reading: Reading
         return _remapped(samples, palette, reading.remap)
     if samples.shape[2] == 3:
         samples = _grey_of(samples)
-    return _narrowed(samples)
+    return narrowed(samples)
+
+
+def _part_as_labels(shown: np.ndarray, reading: Reading) -> np.ndarray:
+    """Several channels are read as one wide one."""
+    if reading.part == "grey":
+        shown = _in_mode(shown, "L")
+    elif isinstance(reading.part, int):
+        shown = shown[..., reading.part if shown.shape[2] > 2 else 0, None]
+    wide = np.ascontiguousarray(shown).reshape(len(shown), -1, 1)
+    return _to_labels(wide, None, reading).reshape(shown.shape)
 
 
 def takes_indices(reading: Reading) -> bool:
     """Whether it takes ids from stored numbers, not from the greys or colours that they show."""
     by_colour = reading.remap and _traits(reading.remap)[0]
-    return reading.mode == "labels" and reading.threshold is None and not by_colour
+    is_stored = reading.threshold is None and reading.part is None and not by_colour
+    return reading.mode == "labels" and is_stored
 
 
 def _without_alpha(samples: np.ndarray) -> np.ndarray:
     channels = samples.shape[2]
     if channels > 4:
         raise BadSample(
-            f"the mask has {channels} channels, but a mask holds one id per pixel. Take the "
-            "argmax of a one-hot mask, or use Masks for a stack of instances."
+            f"the mask has {channels} channels. Keep them with Mask(..., channel_axis=-1), take "
+            "the argmax of a one-hot mask, or use Masks for a stack of instances."
         )
     colour, alpha = samples[..., :-1], samples[..., -1]
     if alpha.min() != alpha.max() and (colour == colour[0, 0]).all():
@@ -183,12 +200,13 @@ def _grey_of(colours: np.ndarray) -> np.ndarray:
         example = tuple(colours[np.unravel_index(coloured.argmax(), coloured.shape)].tolist())
         raise BadSample(
             f"the mask holds colours, such as {example}, rather than ids. Say which id each colour "
-            f"stands for, as in Mask(..., remap={{{example}: 1, ...}})."
+            f"stands for, as in Mask(..., remap={{{example}: 1, ...}}), or keep the channels with "
+            "channel_axis=-1."
         )
     return np.ascontiguousarray(colours[..., :1])
 
 
-def _narrowed(ids: np.ndarray) -> np.ndarray:
+def narrowed(ids: np.ndarray) -> np.ndarray:
     if ids.dtype == UINT8:
         return ids
     low, high = ids.min().item(), ids.max().item()
@@ -197,6 +215,15 @@ def _narrowed(ids: np.ndarray) -> np.ndarray:
     if high >= 2**63:
         raise BadSample(f"the mask holds the id {high}, which is beyond int64. Use remap.")
     return ids.astype(UINT8 if low >= 0 and high <= 255 else np.int64, copy=False)
+
+
+def through_table(ids: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """`table[ids]` for bytes, in the narrowest type that holds the result."""
+    entries = np.where((table == table // 1) & (table >= 0) & (table < 256), table, -1)
+    found = np.empty(ids.shape, UINT8)
+    if _lookups().map_bytes(_flat(ids), entries.astype(np.int64), found.reshape(-1)):
+        return found
+    return narrowed(table.take(ids))
 
 
 def _remapped(samples: np.ndarray, palette: np.ndarray | None, remap: Remap) -> np.ndarray:
@@ -215,7 +242,7 @@ def _remapped(samples: np.ndarray, palette: np.ndarray | None, remap: Remap) -> 
 
 
 def _ids_of_colours(samples: np.ndarray, remap: Remap) -> np.ndarray | None:
-    """None if a colour is missing from `remap`."""
+    """None if a colour is missing from `remap`, and that has no default."""
     ids = np.empty((*samples.shape[:2], 1), UINT8)
     complete = _lookups().map_colours(_flat(samples), *_colour_table(remap), ids.reshape(-1))
     return ids if complete else None
@@ -233,15 +260,16 @@ def _remapped_by_runs(samples: np.ndarray, palette: np.ndarray | None, remap: Re
     mapping = dict(remap)
     colours = None if palette is None else palette.tolist()
     keys = (_key(value.tolist(), colours, mapping) for value in values)
-    if missing := list(islice((key for key in keys if key not in mapping), _MOST_LISTED + 1)):
+    unlisted = () if None in mapping else (key for key in keys if key not in mapping)
+    if missing := list(islice(unlisted, _MOST_LISTED + 1)):
         listed = ", ".join(map(str, missing[:_MOST_LISTED]))
         raise BadSample(
             f"the mask holds {listed}{' and more' * (len(missing) > _MOST_LISTED)}, which remap "
             "does not list. Add each to remap, with the id that the loss ignores if it belongs to "
-            "no class."
+            "no class, or give them all one id with Mask(..., default=...)."
         )
-    ids = [mapping[_key(value, colours, mapping)] for value in values.tolist()]
-    run_ids = _narrowed(np.array(ids, np.int64))[value_of_run]
+    ids = [mapping.get(_key(v, colours, mapping), mapping.get(None)) for v in values.tolist()]
+    run_ids = narrowed(np.array(ids, np.int64))[value_of_run]
     return run_ids.repeat(np.diff(starts, append=len(pixels))).reshape(*samples.shape[:2], 1)
 
 
@@ -277,13 +305,13 @@ def _byte_table(remap: Remap, palette: bytes | None) -> np.ndarray:
     """The id of each byte, or -1."""
     mapping = dict(remap)
     colours = None if palette is None else np.frombuffer(palette, UINT8).reshape(-1, 3).tolist()
-    ids = [mapping.get(_key([value], colours, mapping), -1) for value in range(256)]
+    ids = [mapping.get(_key([v], colours, mapping), mapping.get(None, -1)) for v in range(256)]
     return np.array(ids, np.int64)
 
 
 @lru_cache(maxsize=64)
 def _colour_table(remap: Remap) -> tuple[np.ndarray, np.ndarray]:
-    """The 8-bit colours that `remap` lists, as sorted 0xRRGGBB, and their ids."""
+    """The 8-bit colours that `remap` lists, as sorted 0xRRGGBB; their ids, then the default."""
     mapping = dict(remap)
     colours = (key if isinstance(key, tuple) else (key,) * 3 for key in mapping)
     ids = {
@@ -291,7 +319,8 @@ def _colour_table(remap: Remap) -> tuple[np.ndarray, np.ndarray]:
         for colour in colours
         if len(colour) == 3 and all(level in range(256) for level in colour)
     }
-    return np.array(sorted(ids), np.int64), np.array([ids[key] for key in sorted(ids)], np.int64)
+    listed = [*map(ids.get, sorted(ids)), mapping.get(None, -1)]
+    return np.array(sorted(ids), np.int64), np.array(listed, np.int64)
 
 
 def _flat(samples: np.ndarray) -> np.ndarray:

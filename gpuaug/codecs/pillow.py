@@ -104,7 +104,8 @@ def read_header(data: bytes) -> Header | None:
     if image.format == "JPEG2000" and channels == 1 and _jpeg2000_bits(data, channels) > 8:
         dtype = UINT16
     layout = str(image.format), image.height, image.width, channels, dtype, pil_orientation(image)
-    return Header(*layout, one_bit=image.mode == "1", doubt=palette_doubt(image))
+    is_one_bit, has_palette = image.mode == "1", image.mode in ("P", "PA")
+    return Header(*layout, one_bit=is_one_bit, doubt=palette_doubt(image), has_palette=has_palette)
 
 
 def decode(data: bytes, header: Header, window: Window, reduce: int) -> Raster:

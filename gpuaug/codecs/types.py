@@ -47,14 +47,17 @@ class Reading(NamedTuple):
     """How a file becomes pixels. With the source, it keys the caches of decoded pixels.
 
     "labels" gives one channel of ids: `remap` holds pairs of an id or RGB triple and its new id,
-    and `threshold` makes 1 of the values above it and 0 of the rest. "depth" is "unchanged" with
-    no scaling of values. `channel_axis` is 0 or -1, for an array whose file does not say.
+    with the key None for all others, and `threshold` makes 1 of the values above it and 0 of the
+    rest. "depth" is "unchanged" with no scaling of values. `channel_axis` is 0 or -1, for an array
+    whose file does not say. `part` has labels come from the picture's "grey", from one channel by
+    its number, or from "all" its channels; and has "unchanged" give a palette's "indices".
     """
 
     mode: Mode
     remap: tuple[tuple[Hashable, int], ...] | None = None
     threshold: float | None = None
     channel_axis: int | None = None
+    part: Literal["grey", "all", "indices"] | int | None = None
 
 
 class Header(NamedTuple):
@@ -78,6 +81,7 @@ class Header(NamedTuple):
     one_bit: bool = False
     channel_axis: int | None = None
     doubt: str = ""
+    has_palette: bool = False
 
 
 class Patch(NamedTuple):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
@@ -18,9 +19,13 @@ from gpuaug.codecs import modes, pillow, raster
 from gpuaug.codecs.types import Header, Opened, Patch, Reading, Source, Window
 
 _MOST_USUAL_CHANNELS = 16
+_NO_DATA = {-999, -9999, -32767, -32768, 65535}
 _ARRAYS = (np.ndarray, torch.Tensor)
 # A dataset's arrays have few shapes, and finding a header is quicker than making one.
 _header = lru_cache(maxsize=256)(Header)
+
+keeper: ContextVar[Callable[[np.ndarray], np.ndarray] | None] = ContextVar("keeper", default=None)
+"""While a loader fetches, it copies the pixels that the dataset may write to again."""
 
 
 class InMemory:
@@ -32,7 +37,8 @@ class InMemory:
 
     def __init__(self, pixels: np.ndarray, name: str, orientation: int = 1) -> None:
         height, width, self.channels = pixels.shape
-        self.pixels, self.name, self.dtype = pixels, name, pixels.dtype
+        self.pixels = keep(pixels) if (keep := keeper.get()) else pixels
+        self.name, self.dtype = name, pixels.dtype
         self.header = _header("array", height, width, self.channels, self.dtype, orientation)
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
@@ -43,25 +49,11 @@ class InMemory:
         return Patch(np.ascontiguousarray(pixels[top:bottom, left:right]), left, top)
 
 
-class SomeChannels(InMemory):
-    """Another's pixels with only the channels to `keep`, which are picked when they are needed."""
-
-    __slots__ = ("_keep", "_whole")
-
-    def __init__(self, whole: InMemory, keep: np.ndarray) -> None:
-        self._whole, self._keep, self.name, self.dtype = whole, keep, whole.name, whole.dtype
-        self.channels, self.header = int(keep.sum()), whole.header
-
-    def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
-        patch = self._whole.patch(window)
-        return patch._replace(pixels=np.asarray(patch.pixels).compress(self._keep, 2))
-
-
 class WatchedForHoles:
     """A depth map that is to be blended, and that warns if it turns out to have holes."""
 
     def __init__(self, source: Opened, fill: float) -> None:
-        self._source, self._holes = source, {0, fill}
+        self._source, self._fill = source, fill
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
@@ -69,9 +61,17 @@ class WatchedForHoles:
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         patch = self._source.patch(window, reduce)
         # Pixels in the device cache could be looked at only after a wait.
-        if isinstance(patch.pixels, np.ndarray) and any(x in patch.pixels for x in self._holes):
+        if isinstance(patch.pixels, np.ndarray) and _has_holes(patch.pixels, self._fill):
             warn_of_blended_depth(f"the holes in {self.name}")
         return patch
+
+
+def _has_holes(depths: np.ndarray, fill: float) -> bool:
+    """By the usual marks: 0, the fill, a lone negative value, or an end of the range."""
+    low, high = np.fmin.reduce(depths, None), np.fmax.reduce(depths, None)
+    is_lone = low < 0 and not ((depths > low) & (depths < 0)).any()
+    is_extreme = low in _NO_DATA or high in _NO_DATA or max(-float(low), float(high)) >= 1e9
+    return bool(is_lone or is_extreme or 0 in depths or fill in depths)
 
 
 def warn_of_blended_depth(what: str) -> None:
@@ -107,10 +107,9 @@ def as_file(source: Any) -> Source | None:
 
 def in_memory(source: Any, reading: Reading) -> InMemory:
     """An HW or HWC array, an HW or CHW tensor, or a Pillow image, under `reading`."""
-    if isinstance(source, np.ndarray):
-        pixels, name = _channels_last(np.asarray(source), reading, False), "<array>"
-    elif isinstance(source, torch.Tensor):
-        pixels, name = _channels_last(as_array(source), reading, True), "<tensor>"
+    if isinstance(source, _ARRAYS):
+        pixels = channels_last(source, reading)
+        name = "<array>" if isinstance(source, np.ndarray) else "<tensor>"
     elif is_pil_image(source):
         return _from_pil(source, reading)
     else:
@@ -144,7 +143,9 @@ def as_array(values: Any) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _channels_last(pixels: np.ndarray, reading: Reading, is_tensor: bool) -> np.ndarray:
+def channels_last(source: np.ndarray | torch.Tensor, reading: Reading) -> np.ndarray:
+    is_tensor = not isinstance(source, np.ndarray)
+    pixels = as_array(source) if is_tensor else np.asarray(source)
     shape = pixels.shape
     if len(shape) not in (2, 3) or not pixels.size or pixels.dtype.kind not in "buif":
         raise BadSample(
@@ -156,6 +157,7 @@ def _channels_last(pixels: np.ndarray, reading: Reading, is_tensor: bool) -> np.
     other, middle, channels = shape
     is_map = reading.mode in ("labels", "depth")
     is_first = is_tensor or (is_map and other == 1 and channels > 4)
+    is_first |= reading.part == "all" and channels > max(other, _MOST_USUAL_CHANNELS)
     if is_first if reading.channel_axis is None else reading.channel_axis == 0:
         pixels, channels, other = pixels.transpose(1, 2, 0), other, channels
     if channels <= 4 or reading.channel_axis is not None:

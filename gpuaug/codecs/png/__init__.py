@@ -56,7 +56,8 @@ def read_header(data: bytes, channel_axis: int | None) -> Header:
         raise damaged("PNG", "its header describes no kind of PNG")
     channels = 3 if colour == _PALETTE else _SAMPLES[colour]
     dtype, one_bit = UINT16 if bits == 16 else UINT8, bits == 1 == channels
-    return Header("PNG", height, width, channels, dtype, _orientation(data), one_bit=one_bit)
+    layout = "PNG", height, width, channels, dtype, _orientation(data)
+    return Header(*layout, one_bit=one_bit, has_palette=colour == _PALETTE)
 
 
 def _orientation(data: bytes) -> int:
