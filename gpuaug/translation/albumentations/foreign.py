@@ -12,9 +12,11 @@ import numpy as np
 import torch
 
 from gpuaug._errors import Misuse
+from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Track
 from gpuaug.transforms import conversion
+from gpuaug.transforms.geometry.opencv import each_track
 from gpuaug.translation.albumentations.drawing import own_copy
 from gpuaug.translation.albumentations.targets import Targets
 from gpuaug.translation.foreign import Foreign
@@ -89,10 +91,12 @@ class AsItIs(Foreign):
         pixels = [c for c in columns if c[1].sources and c[2][0] is not False]
         part = copy.copy(plan)
         part.tracks, computed, values = map(list, zip(*pixels, strict=True))
-        rows = zip(zip(*values, strict=True), plan.sizes.tolist(), strict=True)
-        conversion.take_back(
-            part, computed, [[_laid_out(x, size) for x in row] for row, size in rows]
-        )
+        sizes = plan.sizes.tolist()
+        values = [list(map(_laid_out, column, sizes)) for column in values]
+        conversion.take_back(part, computed, list(map(list, zip(*values, strict=True))))
+        for (own, track), column in zip(each_track(part), values, strict=True):
+            if torch.is_tensor(column[0]) and column[0].ndim == 3 and track.leaf._kind != "masks":
+                own.add(form_of(track.take(plan.rows))._replace(axes="CHW"))
         for whole, track, entries in columns:
             if isinstance(track.leaf, Targets):
                 whole.sizes[plan.rows] = part.sizes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,11 @@ import numpy as np
 import torch
 
 from gpuaug._errors import Misuse
-from gpuaug.plan.draws import TableDraws, nested_scope, next_key
+from gpuaug.plan.draws import TableDraws, is_in_scope, nested_scope
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.leaves import Image, Leaf, Mask, Masks
-from gpuaug.samples.sources import InMemory, as_array
+from gpuaug.samples.sources import InMemory, as_array, is_pil_image
 from gpuaug.samples.tracks import History, Plan, Recording, Resolver, Track
 from gpuaug.transforms.base import Transform
 from gpuaug.translation.albumentations import targets
@@ -37,11 +38,13 @@ class Step(Transform):
         self._can_be_forced = "SomeOf" not in bases and (self.p > 0 or "BaseCompose" in bases)
         self._is_costly = body._is_costly
         self._reads_targets = getattr(body, "_reads_targets", False)
-        self._keeps_record = "ReplayCompose" in bases or getattr(step, "save_applied_params", False)
+        self._saves_params = getattr(step, "save_applied_params", False)
         self._seed, self._calls = step.seed, 0
         self._processors = step.processors if "Compose" in bases else {}
         usual = {name: name for name in (*_PIXELS, *_NUMBERS, *_VOLUMES)}
         self._kinds: dict[str, str] = usual | step._additional_targets
+        labels = (name for p in self._processors.values() for name in p.params.label_fields or ())
+        self._other_keys = step.available_keys - {*self._kinds, "labels", *labels}
 
     def _likeness(self) -> Hashable:
         return id(self)
@@ -82,14 +85,13 @@ class Step(Transform):
         if force_apply and self._can_be_forced:
             step = copy.copy(self)
             step.p = 1.0
-        key, self._calls = next_key(), self._calls + 1
+        self._calls += 1
         # Outside a loader, a seed gives the same run of results each time, as in the library.
-        with nested_scope(key if self._seed is None or b"/" in key else b"/%d" % self._calls):
+        counts = self._seed is not None and not is_in_scope()
+        with nested_scope(b"/%d" % self._calls) if counts else nullcontext():
             if inputs:
                 return Transform.__call__(step, *inputs)
-            data = self._with_leaves(data)
-            moving = [n for n, v in data.items() if n in self._kinds or isinstance(v, Annotation)]
-            return step._on_dict(data, moving)
+            return step._on_dict(self._with_leaves(data), only_known=True)
 
     def _with_leaves(self, data: Mapping[str, Any]) -> dict[str, Any]:
         marked = dict(data)
@@ -98,43 +100,66 @@ class Step(Transform):
                 marked[name] = _marked(value, name, kind)
         return marked
 
-    def _on_dict(self, data: dict[str, Any], moving: list[str]) -> dict[str, Any]:
-        pixels = {name: data[name] for name in (*self._kinds, *moving) if name in moving}
-        leaves = [leaf for _, leaf in nest.ends(_leafy(pixels)) if isinstance(leaf, Leaf)]
+    def _numbers(self, data: Mapping[str, Any]) -> dict[str, str]:
+        """The kind of each entry that has boxes or points as plain numbers."""
+        kinds = ((name, self._kinds.get(name, "")) for name in data)
+        return {n: k for n, k in kinds if k in _NUMBERS and not isinstance(data[n], Leaf | None)}
+
+    def _on_dict(self, data: dict[str, Any], only_known: bool) -> dict[str, Any]:
+        """With `only_known`, images under other keys stay as they are, as in the library."""
+        numbers, leaves, moving = self._numbers(data), list[Any](), dict[str, Any]()
+        # Steps look at the first of each kind.
+        for name in dict.fromkeys((*filter(data.__contains__, self._kinds), *data)):
+            is_known = name in self._kinds or isinstance(data[name], Annotation)
+            ends = (
+                nest.ends(data[name])
+                if name not in numbers and (is_known or not only_known)
+                else ()
+            )
+            if own := [leaf for _, leaf in ends if isinstance(leaf, Leaf)]:
+                leaves, moving[name] = leaves + own, data[name]
         if not any(isinstance(leaf, Image) for leaf in leaves):
             raise Misuse(f"{self.name} was given no image=, but only {list(data)}.")
-        rest = {name: value for name, value in data.items() if name not in _leafy(pixels)}
-        kinds = {n: k for n, k in self._kinds.items() if k in _NUMBERS and rest.get(n) is not None}
-        rest |= {"applied_transforms": []} if self._keeps_record else {}
-        *results, given = self._record([*leaves, Targets(rest, kinds, self._processors)])
-        if kinds or self._keeps_record:
+        rest = {name: value for name, value in data.items() if name not in moving}
+        rest |= {"applied_transforms": []} if self._saves_params else {}
+        if self._reads_targets:  # They are read again with the batch, and may have been changed.
+            rest |= {name: copy.deepcopy(data[name]) for name in numbers}
+        *results, given = self._record([*leaves, Targets(rest, numbers, self._processors)])
+        if numbers or self._saves_params or self.name == "ReplayCompose":
             resolver = Resolver()
+            resolver.upright = all(getattr(leaf, "_orient", True) for leaf in leaves)
             rest = resolver.track([given]).leaf.data
             if self._is_costly:
                 results = [_Planned.leaf(each, resolver.track([each])) for each in results]
         if not self._reads_targets:
             given._history.recording.inputs = given._history.recording.inputs[:-1]
-        made = iter(map(_unknown_form, results))
-        return data | rest | nest.replace(_leafy(pixels), Leaf, lambda leaf: next(made))
+        made = map(_unknown_form, results)
+        return data | rest | nest.replace(moving, Leaf, lambda leaf: next(made))
 
     def _marked(self, sample: Any) -> Any:
         """For the loader: a sample in the library's own form has its targets marked by name."""
-        if not isinstance(sample, Mapping) or not {"image", "images"} & sample.keys():
+        if not isinstance(sample, Mapping) or not ("image" in sample or "images" in sample):
             return sample
         data = self._with_leaves(sample)
         for name, value in sample.items():
-            if self._kinds.get(name) == "masks" and not _leafy({name: value}):
+            if is_pil_image(data[name]):
+                raise Misuse(
+                    f"sample[{name!r}] is a PIL image, which may be a mask. Name it in the "
+                    "pipeline's additional_targets, or mark it with the loader's leaves=."
+                )
+            is_listed = self._kinds.get(name) == "masks" and isinstance(value, list | tuple)
+            if is_listed and not any(isinstance(mask, Leaf) for mask in value):
                 data[name] = Masks(value)  # Their number differs from sample to sample.
-        plain = data.keys() - _leafy(data).keys()
-        numbers = {n: k for n, k in self._kinds.items() if k in _NUMBERS and n in plain}
         fields = {kind: p.params.label_fields or () for kind, p in self._processors.items()}
         if isinstance(boxes := data.get("bboxes"), Boxes) and fields.get("bboxes"):
             data["bboxes"] = boxes = boxes._copy()
             boxes._fields = boxes._fields or tuple(fields["bboxes"])
-        if numbers or (plain and self._reads_targets):
+        if (numbers := self._numbers(data)) or not self._other_keys.isdisjoint(data):
             # Only a call has the entries that are no leaves, so the pipeline is recorded now.
-            data = nest.replace(data, Leaf, _augmented)
-            data = self._on_dict(data, list(_leafy(data)))
+            data |= {
+                n: nest.replace(v, Leaf, _augmented) for n, v in data.items() if n not in numbers
+            }
+            data = self._on_dict(data, only_known=False)
             for name, kind in numbers.items():
                 data |= self._batched(data, sample, name, fields.get(kind, ()))
         return nest.rebuild(sample, list(data), list(data.values()))
@@ -149,12 +174,6 @@ class Step(Transform):
         is_relative = format in ("yolo", "albumentations")
         boxes = Boxes(numbers, format=_FORMATS[format], relative=is_relative, fields=fields)
         return {name: boxes} | {k: v if len(v) else [] for k, v in labels.items()}
-
-
-def _leafy(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that are leaves, or lists of them."""
-    firsts = {name: v[0] if isinstance(v, list | tuple) and v else v for name, v in data.items()}
-    return {name: data[name] for name, first in firsts.items() if isinstance(first, Leaf)}
 
 
 def _marked(value: Any, name: str, kind: str) -> Any:
