@@ -28,6 +28,7 @@ from gpuaug.plan.ops import (
 from gpuaug.plan.passes import COPY, FILTERS, NO_FILTER, Passes, Programs, Room
 from gpuaug.plan.rows import Rows, groups, take
 from gpuaug.plan.steps.displacement import Displacement
+from gpuaug.plan.steps.noise import EraseMaps
 from gpuaug.plan.steps.tones import Quantize
 
 Units = Literal["unit", "uint8", "own"]
@@ -72,13 +73,15 @@ def fuse_images(
 
 
 def fuse_maps(ops: Ops, sizes: ndarray, channels: ndarray, fill: float, labels: bool) -> Programs:
-    """For masks (`labels`) and depth maps, which take the geometry and nothing else."""
+    """For masks (`labels`) and depth maps, which take the geometry and no change of colour."""
     fusion = _Fusion(ops, sizes, channels, labels, fill)
     for rows, op in ops:
         if type(op) is Warp:
             fusion.warp(rows, op)
         elif type(op) is Displace:
             fusion.displace(rows, op)
+        elif type(op) is EraseMaps:
+            fusion.end_pass(rows, op)
     return fusion.finish()
 
 

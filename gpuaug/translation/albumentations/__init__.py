@@ -13,7 +13,7 @@ from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.geometry import opencv
-from gpuaug.translation.albumentations import containers, geometry
+from gpuaug.translation.albumentations import containers, geometry, pixels
 from gpuaug.translation.albumentations.foreign import AsItIs
 from gpuaug.translation.albumentations.step import Step
 from gpuaug.translation.libraries import Fixed, Native, Untranslatable
@@ -44,6 +44,7 @@ def _built(build: Callable[[Any], Transform], step: Any) -> Transform:
 _BODIES: dict[str, Callable[[Any], Transform]] = {
     **containers.STEPS,
     **geometry.STEPS,
+    **pixels.STEPS,
     "Normalize": _normalize,
     "ToTensorV2": partial(Native, _to_tensor),
 }

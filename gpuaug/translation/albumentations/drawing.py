@@ -25,7 +25,7 @@ Params = list[dict[str, Any]]
 def own_copy(step: Any) -> Any:
     """One that can be given other generators while threads share the original."""
     clone = copy.copy(step)
-    if hasattr(step, "transforms"):
+    if not hasattr(step, "apply"):  # A container. ColorJitter has `transforms` too.
         clone.transforms = list(map(own_copy, step.transforms))
     else:
         # The library has no public way to bind its table of methods to a copy.
@@ -86,7 +86,7 @@ class Drawn(Transform):
                 params.append(self._draw(step, tuple(size), seen))
         self._records(plan, step, params)
         with blaming(repr(self), plan):
-            for row, targets in Targets.of(plan):
+            for row, targets in Targets.of(plan) if hasattr(step, "apply_to_bboxes") else ():
                 targets.move(step, params[row])
 
     def __repr__(self) -> str:

@@ -22,6 +22,7 @@ from gpuaug.transforms.base import Transform
 from gpuaug.translation.albumentations import targets
 from gpuaug.translation.albumentations.drawing import blaming
 from gpuaug.translation.albumentations.targets import Targets
+from gpuaug.translation.libraries import Fixed
 
 _PIXELS, _NUMBERS = ("image", "images", "mask", "masks"), ("bboxes", "keypoints")
 _VOLUMES = ("volume", "volumes", "mask3d", "masks3d")
@@ -50,7 +51,8 @@ class Step(Transform):
         return id(self)
 
     def __repr__(self) -> str:
-        return repr(self.body) + f" (p={self.p:g})" * (self.p < 1)
+        name = self.name if isinstance(self.body, Fixed) else repr(self.body)
+        return name + f" (p={self.p:g})" * (self.p < 1)
 
     def chosen(self, plan: Plan, is_forced: bool = False) -> Plan:
         is_certain = self.p >= 1 or (is_forced and self._can_be_forced)
