@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
 
 from gpuaug._errors import BadSample
-from gpuaug.datasets.base import FileDataset
+from gpuaug.datasets.base import FileDataset, Options
 from gpuaug.datasets.findings import report
 from gpuaug.plan.geometry import Size
 from gpuaug.samples.annotations import Boxes
@@ -44,6 +44,12 @@ def starts_of(counts: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
+class DetectionOptions(Options, total=False):
+    """With that of `gpuaug.Boxes`."""
+
+    min_visibility: float
+
+
 class DetectionDataset(FileDataset):
     """Samples are `(image, target)`, with torchvision's keys and xyxy boxes in pixels."""
 
@@ -52,6 +58,10 @@ class DetectionDataset(FileDataset):
     """The annotation file of each image."""
     _check_size = True
     _format = "xyxy"
+
+    def __init__(self, root: str, min_visibility: float = 0.0, **options: Unpack[Options]) -> None:
+        super().__init__(root, **options)
+        self._min_visibility = Boxes([], min_visibility=min_visibility)._min_visibility
 
     def _set_objects(self, objects: Objects) -> np.ndarray:
         """Keep all but the boxes with no area, which detectors refuse, and say which are kept."""
@@ -91,6 +101,7 @@ class DetectionDataset(FileDataset):
                 format=self._format,
                 relative=objects.relative,
                 fields=tuple(fields),
+                min_visibility=self._min_visibility,
             )
         except BadSample as error:
             problem = error.problem.partition(". Check Boxes")[0].removesuffix(".")

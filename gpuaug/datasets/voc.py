@@ -11,8 +11,14 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import pairing
-from gpuaug.datasets.base import Options, check_numbering, class_name, class_numbers
-from gpuaug.datasets.detection import BACKGROUND, DetectionDataset, Objects, starts_of
+from gpuaug.datasets.base import check_numbering, class_name, class_numbers
+from gpuaug.datasets.detection import (
+    BACKGROUND,
+    DetectionDataset,
+    DetectionOptions,
+    Objects,
+    starts_of,
+)
 from gpuaug.datasets.findings import fault, reading, shown
 from gpuaug.datasets.packed import Paths
 from gpuaug.datasets.reading import files
@@ -56,7 +62,7 @@ class Voc(DetectionDataset):
         one_based: bool = True,
         check_size: bool = True,
         skip_unpaired: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DetectionOptions],
     ) -> None:
         super().__init__(_year_folder(files.dataset_root(root), year), **options)
         self._check_size = check_size

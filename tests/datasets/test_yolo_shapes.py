@@ -7,7 +7,8 @@ from torchvision.ops import box_convert
 
 import gpuaug
 from gpuaug import transforms as T
-from gpuaug.datasets import Yolo
+from gpuaug.datasets import Coco, Voc, Yolo
+from tests.datasets import helpers
 from tests.datasets.helpers import first_batch, picture, write
 
 pytestmark = pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
@@ -125,3 +126,13 @@ def test_rotated_boxes_have_torchvisions_corners(tmp_path, order):
 def test_what_the_files_do_not_hold_is_refused(tmp_path, row, settings, option, message):
     with pytest.raises(ValueError, match=message):
         yolo(tmp_path, row, settings=settings, **{option: True})
+
+
+@pytest.mark.parametrize("kind", [Coco, Voc, Yolo])
+def test_min_visibility_reaches_the_boxes(tmp_path, kind):
+    root = getattr(helpers, kind.__name__.lower())(tmp_path)
+    quarter = T.CenterCrop((20, 5))  # Of the one box, which is 20 wide.
+    counts = [len(target_of(kind(root, min_visibility=m), quarter)["labels"]) for m in (0.2, 0.3)]
+    assert counts == [1, 0]
+    with pytest.raises(ValueError, match="min_visibility is 10"):
+        kind(root, min_visibility=10)

@@ -10,10 +10,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.datasets.base import Options
 from gpuaug.datasets.coco.annotations import CocoFile
 from gpuaug.datasets.coco.masks import drawn_masks
-from gpuaug.datasets.detection import DetectionDataset, Objects, starts_of
+from gpuaug.datasets.detection import DetectionDataset, DetectionOptions, Objects, starts_of
 from gpuaug.datasets.findings import fault, naming, report, shown
 from gpuaug.datasets.packed import Numbers, Packed, Paths, Texts
 from gpuaug.datasets.reading import files
@@ -49,7 +48,7 @@ class Coco(DetectionDataset):
         flip_pairs: Sequence[tuple[int, int]] | None = None,
         first_label: int | None = None,
         check_size: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[DetectionOptions],
     ) -> None:
         root, source = _arguments(images, annotations, split)
         super().__init__(root, **options)

@@ -14,9 +14,9 @@ import numpy as np
 from gpuaug._errors import BadSample
 from gpuaug.codecs.types import Reading
 from gpuaug.datasets import pairing
-from gpuaug.datasets.base import Options, class_numbers
+from gpuaug.datasets.base import class_numbers
 from gpuaug.datasets.coco import masks as coco_masks
-from gpuaug.datasets.detection import DetectionDataset, Objects, starts_of
+from gpuaug.datasets.detection import DetectionDataset, DetectionOptions, Objects, starts_of
 from gpuaug.datasets.findings import fault, naming, reading, report, shown
 from gpuaug.datasets.lists.cells import unquoted
 from gpuaug.datasets.packed import Paths
@@ -60,7 +60,7 @@ class Yolo(DetectionDataset):
         keypoints: bool = False,
         flip_pairs: Sequence[tuple[int, int]] | None = None,
         rotated: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DetectionOptions],
     ) -> None:
         config = find_config(files.dataset_root(root))
         super().__init__(config.root, **options)
