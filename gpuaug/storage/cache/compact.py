@@ -23,7 +23,9 @@ LONGEST_JPEG_SIDE = 65_500
 # Small enough that a crop decodes little else, and large enough to compress well.
 _STRIP_BYTES = 1 << 18
 _LENGTH = struct.Struct("<I")
-_KEPT_FIELDS = ("format", "height", "width", "channels", "orientation", "plain_jpeg", "one_bit")
+_KEPT_FIELDS = (
+    "format", "height", "width", "channels", "orientation", "plain_jpeg", "one_bit", "has_palette"
+)  # fmt: skip
 
 
 class Layout(NamedTuple):
@@ -105,7 +107,7 @@ class CompactImage:
 
 def variant(reading: Reading, quality: int, max_side: int | None) -> str:
     """All but the source that decides an entry's pixels, for its key on disk."""
-    how = reading.mode, reading.remap, reading.threshold, reading.channel_axis
+    how = reading[:4] if reading.part is None else reading  # Released keys have no `part`.
     # What a lenient run salvaged must not reach a strict one.
     return json.dumps([*how, quality, max_side, limits.lenient], default=np.generic.item)
 

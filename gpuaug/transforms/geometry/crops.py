@@ -225,11 +225,8 @@ def _best_overlap(windows: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 class SanitizeBoundingBoxes(Transform):
     """Drop boxes with a side under `min_size` or an area under `min_area`, with their fields.
 
-    The rows that go with a box are named by `Boxes(fields=...)`, not by `labels_getter`. It may
-    also follow `Mosaic`, in `batch_transform`.
+    The rows that go with a box are named by `Boxes(fields=...)`, not by `labels_getter`.
     """
-
-    _follows_mixers = True
 
     def __init__(
         self, min_size: float = 1.0, min_area: float = 1.0, labels_getter: Any = "default"
