@@ -75,10 +75,10 @@ def drop_alpha(source: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def luma(
-    source: np.ndarray, channels: int, red: int, green: int, blue: int, out: np.ndarray
+    source: np.ndarray, channels: int, red: int, green: int, blue: int, lift: int, out: np.ndarray
 ) -> None:
     """Weigh each pixel's first three channels, with weights that sum to 65536."""
     for x in range(len(out)):
         pixel = address_of(source) + channels * x
         total = red * load8(pixel) + green * load8(pixel + 1) + blue * load8(pixel + 2)
-        store8(address_of(out) + x, (total + 32768) >> 16)
+        store8(address_of(out) + x, (total + lift) >> 16)

@@ -16,8 +16,8 @@ from gpuaug.codecs.types import Header, Reading
 
 Remap = tuple[tuple[Hashable, int], ...]
 
-# ITU-R 601 weights in 16-bit fixed point, as Pillow has them.
-_LUMA = (19595, 38470, 7471)
+# ITU-R 601 weights in 16-bit fixed point, and what rounds the sum: Pillow's, and libpng's.
+_LUMA, _LIBPNG_LUMA = (19595, 38470, 7471, 32768), (19594, 38468, 7474, 0)
 _GREYS = np.arange(256, dtype=UINT8).repeat(3).reshape(256, 3)
 _GREY_IDS: Remap = tuple((level, level) for level in range(256))
 _MOST_LISTED = 12
@@ -104,12 +104,12 @@ def _looked_up(indices: np.ndarray, palette: np.ndarray) -> np.ndarray:
     return out
 
 
-def _luma(pixels: np.ndarray) -> np.ndarray:
+def _luma(pixels: np.ndarray, weights: tuple[int, ...] = _LUMA) -> np.ndarray:
     if pixels.dtype == UINT8:
         grey = np.empty((*pixels.shape[:2], 1), UINT8)
-        _lookups().luma(_flat(pixels), pixels.shape[2], *_LUMA, grey.reshape(-1))
+        _lookups().luma(_flat(pixels), pixels.shape[2], *weights, grey.reshape(-1))
         return grey
-    total = sum(pixels[..., c : c + 1] * np.float64(weight) for c, weight in enumerate(_LUMA))
+    total = sum(pixels[..., c : c + 1] * np.float64(weight) for c, weight in enumerate(_LUMA[:3]))
     if pixels.dtype == FLOAT32:
         return np.asarray(total / 65536, FLOAT32)
     return np.asarray((total + 32768) // 65536).astype(pixels.dtype)
@@ -151,7 +151,9 @@ def _to_labels(samples: np.ndarray, palette: np.ndarray | None, reading: Reading
 
 def _part_as_labels(shown: np.ndarray, reading: Reading) -> np.ndarray:
     """Several channels are read as one wide one."""
-    if reading.part == "grey":
+    if reading.part == "libpng grey" and shown.shape[2] > 2 and shown.dtype == UINT8:
+        shown = _luma(shown, _LIBPNG_LUMA)
+    elif reading.part in ("grey", "libpng grey"):
         shown = _in_mode(shown, "L")
     elif isinstance(reading.part, int):
         shown = shown[..., reading.part if shown.shape[2] > 2 else 0, None]

@@ -49,15 +49,16 @@ class Reading(NamedTuple):
     "labels" gives one channel of ids: `remap` holds pairs of an id or RGB triple and its new id,
     with the key None for all others, and `threshold` makes 1 of the values above it and 0 of the
     rest. "depth" is "unchanged" with no scaling of values. `channel_axis` is 0 or -1, for an array
-    whose file does not say. `part` has labels come from the picture's "grey", from one channel by
-    its number, or from "all" its channels; and has "unchanged" give a palette's "indices".
+    whose file does not say. `part` has labels come from the picture's "grey" (which libpng rounds
+    down), from one channel by its number, or from "all" its channels. It has "unchanged" give a
+    palette's "indices".
     """
 
     mode: Mode
     remap: tuple[tuple[Hashable, int], ...] | None = None
     threshold: float | None = None
     channel_axis: int | None = None
-    part: Literal["grey", "all", "indices"] | int | None = None
+    part: Literal["grey", "libpng grey", "all", "indices"] | int | None = None
 
 
 class Header(NamedTuple):

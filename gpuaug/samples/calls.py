@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +26,6 @@ from gpuaug.samples.tracks import Plan
 
 class Deferred:
     """The leaves whose pixels another library may ask for."""
-
-    def _computed(self, use: str) -> np.ndarray:
-        """The pixels, with a warning that `use` needed them."""
-        say_computed(use)
-        return np.asarray(self)
 
 
 class recorder:
@@ -50,6 +46,9 @@ class recorder:
 
     def __call__(self, leaf: Any, *values: Any, **options: Any) -> Any:
         return leaf._then(Step(self, values, options))
+
+    def step(self, *values: Any, **options: Any) -> Step:
+        return Step(self, values, options)
 
 
 class Step(NamedTuple):
@@ -97,7 +96,7 @@ class Library(NamedTuple):
             try:
                 return function(*arguments, **options)
             except NotRecordable as obstacle:
-                use = f"{function.__name__} with {obstacle}" if obstacle.args else function.__name__
+                use = function.__name__ + "".join(f" with {why}" for why in obstacle.args)
             return self.compute(self.real(function.__name__, use), use, arguments, options)
 
         return call
@@ -115,6 +114,12 @@ class Library(NamedTuple):
             return self.compute(real, f"{self.module}.{name}", arguments, options)
 
         return call
+
+    def submodule(self, name: str) -> ModuleType:
+        """A stand-in for one of the library's modules in which nothing is recorded."""
+        module = ModuleType(f"{self.module}.{name}")
+        module.__getattr__ = self._replace(module=module.__name__).passes  # type: ignore[method-assign]
+        return module
 
     def real(self, name: str, use: str) -> Any:
         try:
@@ -161,15 +166,19 @@ def collecting_computed() -> Iterator[list[Computed]]:
         _collected.reset(token)
 
 
-def say_computed(use: str) -> None:
+def use_here(use: str) -> Computed:
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         frame = frame.f_back
-    computed = Computed(use, frame.f_code.co_filename, frame.f_lineno)
+    return Computed(use, frame.f_code.co_filename, frame.f_lineno)
+
+
+def say_computed(use: str | Computed) -> None:
+    computed = use_here(use) if isinstance(use, str) else use
     if (found := _collected.get()) is not None:
         found.append(computed)
     else:
-        warn_once(_warning(computed), key=f"computed for {use}")
+        warn_once(_warning(computed), key=f"computed for {computed.use}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,14 +11,18 @@ import numpy as np
 import torch
 from torch.utils._pytree import register_pytree_node
 
+from gpuaug import codecs
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_code
-from gpuaug.plan.ops import Displace, Ops, PixelOp, Warp
+from gpuaug.plan.ops import ArrayForm, Cast, Colour, Displace, Ops, Warp
 from gpuaug.plan.passes import BILINEAR, Programs
 from gpuaug.samples import sources
-from gpuaug.samples.arrays import forms
+from gpuaug.samples.arrays import forms, formulas
 from gpuaug.samples.arrays.arraylike import ArrayLike
+from gpuaug.samples.arrays.family import Pending
+from gpuaug.samples.arrays.formulas import Formula
+from gpuaug.samples.arrays.torchlike import numpy_dtype
 from gpuaug.samples.calls import Deferred, say_computed
 from gpuaug.samples.jobs import Job, Results, check_label_fits
 from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory, is_pil_image
@@ -30,7 +34,9 @@ _IMAGE_READINGS = {
     "L": Reading("L"),
     "unchanged": Reading("unchanged"),
 }
-_PLAIN_LABELS = Reading("labels")
+_PLAIN_LABELS, _PLANES = Reading("labels"), Reading("labels", part="all")
+_SAME = Formula()
+_MOST_CHANNELS = 16
 _DEPTH_READINGS = {None: Reading("depth"), "bilinear": Reading("depth"), "nearest": _PLAIN_LABELS}
 _MASK_DTYPES = (
     torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool,
@@ -57,6 +63,11 @@ class Leaf:
         leaf.__dict__.update(self.__dict__)
         return leaf
 
+    def _with(self, **attributes: Any) -> Self:
+        leaf = self._copy()
+        leaf.__dict__.update(attributes)
+        return leaf
+
     def _with_history(self, history: History | None) -> Self:
         leaf = self._copy()
         leaf._history = history
@@ -73,8 +84,15 @@ class Leaf:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Compute this leaf now, on the CPU, in its own type and units."""
+        return np.asarray(self._array(), dtype=dtype)
+
+    def _array(self) -> np.ndarray:
         track = self._track()
-        return np.asarray(track.leaf._compute(track)[0], dtype=dtype)
+        return track.leaf._compute(track)[0]
+
+    def _matched(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        """A column of leaves like this one, with any that could be read two ways read alike."""
+        return leaves
 
     def _place(self) -> tuple[Any, ...]:
         """Its view, and whatever else the leaves of one column must share before they are read."""
@@ -113,10 +131,14 @@ class PixelLeaf(Leaf, Deferred):
 
     _source: Source | InMemory
     _reading: Reading
+    _read_before = _IMAGE_READINGS["unchanged"]
+    """The reading under which steps were recorded, before it was marked as a map."""
+    _axes = "CHW"
+    """Those of the array that it was made from, if it is a map."""
     _orient = True
     # For a PIL image that became a leaf with no marking: which image it was, and the image itself
     # if it has a palette, whose indices a later marking as a mask needs. It is () for the
-    # images of gpuaug.skimage.
+    # images that stand in for another library's.
     _unmarked: Hashable = None
     _paletted: Any = None
 
@@ -128,12 +150,13 @@ class PixelLeaf(Leaf, Deferred):
     def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
         """Be `other`'s source under `reading`, with the steps that were recorded on it."""
         source = other._source
+        self._read_before = other._read_before if other._kind == "map" else other._reading
         if other._reading.channel_axis is not None and not isinstance(source, InMemory):
             reading = reading._replace(channel_axis=other._reading.channel_axis)
         if other._paletted is not None:
             source = in_memory(other._paletted, reading)
         elif isinstance(source, InMemory) and reading != other._reading:
-            pixels = in_memory(source.pixels, reading).pixels
+            pixels = codecs.convert(source.pixels, reading)
             header, source = source.header, InMemory(pixels, source.name)
             source.header = header  # Recorded steps go by the type that they first met.
         self._source, self._reading, self._orient = source, reading, other._orient
@@ -164,7 +187,7 @@ class PixelLeaf(Leaf, Deferred):
 
     def _compute(self, track: Track) -> list[np.ndarray]:
         planes = self._job(track, torch.float32, Results(len(track.leaves))).render_now()
-        return [as_array(each if self._kind == "masks" else each[0]) for each in planes]
+        return [as_array(each[0] if self._axes == "HW" else each) for each in planes]
 
     def _name(self) -> str:
         return self._source.name if isinstance(self._source, InMemory) else name_of(self._source)
@@ -194,6 +217,8 @@ class Image(ArrayLike, PixelLeaf):
     """
 
     _kind = "image"
+    _grey: str | None = None
+    """The `part` that gives a mask the same greys as the library that opened it."""
     _pil_mode: str | None = None
     """That of a PIL image which was given no `mode`, and so may still become RGB."""
 
@@ -240,14 +265,13 @@ class Image(ArrayLike, PixelLeaf):
         return leaf
 
     def _likeness(self) -> Hashable:
-        return type(self), self._orient
+        return type(self), self._orient, self._stands_in
 
     def _turns_upright(self, beside_upright_images: bool) -> bool:
         return self._orient
 
     def _shape(self, track: Track) -> tuple[int, ...]:
-        form, (height, width) = forms.form_of(track), track.sizes[0].tolist()
-        return tuple({"H": height, "W": width, "C": form.channels, "1": 1}[a] for a in form.axes)
+        return forms.shape_of(track)
 
     def _fused(self, track: Track, units: Units) -> Programs:
         peaks = np.array([peak_code(source.dtype) for source in track.sources])
@@ -263,48 +287,194 @@ class Image(ArrayLike, PixelLeaf):
         job = _job(self._fused(track, "own"), track, dtype, Results(len(track.leaves)))
         return [forms.arranged(planes.numpy(), form) for planes in job.render_now()]
 
-    def _as_map(self, labels: bool, scaled: bool = False) -> Any:
-        """What a `Mask` or `Depth` is made from: this leaf, unless its steps changed its values.
+    @classmethod
+    def _from_array(cls, array: np.ndarray, axes: str | None = None, **known: Any) -> Image:
+        """A leaf that stands for the array, whose dimensions are `axes`."""
+        axes = axes or "HWC"[: array.ndim]
+        leaf = cls(forms.channels_last(array, axes), channel_axis=-1)._with(
+            _unmarked=(), _stands_in=True
+        )
+        return leaf._step(
+            forms.reform.step(axes=axes, dtype=array.dtype),
+            _floating=array.dtype.kind == "f",
+            _rearranged=axes not in ("HW", "HWC"),
+            **known,
+        )
 
-        A mere conversion to [0, 1], as scikit-image makes, counts as a change only if `scaled`.
+    @classmethod
+    def _from_result(cls, result: Any, **known: Any) -> Any:
+        """What another library made of computed pixels: as a leaf again, if it is a picture."""
+        is_picture = isinstance(result, np.ndarray) and result.ndim in (2, 3) and result.size
+        if not is_picture or result.dtype == bool or result.shape[2:] > (_MOST_CHANNELS,):
+            return result
+        return cls._from_array(result, **known)
+
+    def _holding(self, array: np.ndarray, axes: str) -> Image:
+        return self._from_array(array, axes, _keeps_formulas=self._keeps_formulas)
+
+    def _evaluated(self, pending: Pending) -> Image:
+        say_computed(pending.use)
+        return self._holding(pending.formula(self._array()), self._form().axes)
+
+    def _as_labels(self, reading: Reading, scaled: bool) -> tuple[Any, Reading, Formula]:
+        """What a `Mask` is made from: a leaf or array, its reading, and what befalls its ids.
+
+        A mere conversion to [0, 1], as scikit-image makes, changes them only if `scaled`.
         """
-        leaf = self._copy()
-        values = leaf._as_labels() if leaf._revalued or (scaled and leaf._floating) else None
-        if values is None:
-            return leaf
-        if not labels:
-            return leaf._computed("Depth of an image after arithmetic").reshape(values.shape)
-        say_computed("A Mask whose values were scaled or shifted")
-        return values
+        leaf, after = self._as_formula()
+        if leaf._is_inexact or (after.terms and reading.remap):
+            return self._computed("A Mask of an image after a change of its values"), reading, _SAME
+        shown: Any = leaf._grey if leaf._reading.mode == "L" else None
+        is_scaled = scaled and (leaf._floating or leaf._stands_in)
+        if not (after.terms or leaf._revalued or is_scaled):
+            return leaf, reading._replace(part=reading.part or shown), _SAME
+        track = leaf._track()
+        (weights, offset), dtype = leaf._value_map(track), forms.form_of(track).dtype
+        is_unchanged = not offset.any() and len(weights) == weights.shape[1]
+        if is_unchanged and len(weights) == 3 and np.allclose(weights[::-1], np.eye(3)):
+            weights, remap = np.eye(3), reading.remap
+            reading = reading._replace(remap=remap and tuple(map(_with_colour_reversed, remap)))
+            is_unchanged = reading.part is None
+        formula = _SAME
+        if is_unchanged and np.allclose(weights, np.eye(len(weights))):
+            shown = shown or (0 if after.terms and len(weights) == 1 else None)
+        elif len(weights) == 1 == np.count_nonzero(weights) and reading.part is None:
+            shown, gain = shown or int(weights.any(0).argmax()), weights.sum()
+            if not (np.isclose(gain, 1) and np.isclose(offset, 0)):
+                formula = formula.then(formulas.scaled, gain, offset[0])
+        else:
+            formula = None
+        if formula is None or (formula.terms and reading.remap):
+            say_computed("A Mask whose values were scaled or shifted")
+            return after(leaf._nearest_values(track, weights, offset)), reading, _SAME
+        if formula.terms or after.terms:
+            formula = after.after(formula.then(formulas.converted, dtype))
+            if reading.threshold is not None:
+                formula, reading = formula.then(np.greater, reading.threshold), _PLAIN_LABELS
+        are_indices = leaf._reading.part and track.sources[0].header.has_palette
+        return (
+            leaf,
+            reading._replace(part=reading.part or (None if are_indices else shown)),
+            formula,
+        )
 
-    def _as_labels(self) -> np.ndarray | None:
-        """Its values with nearest sampling, or None if its steps leave them as stored."""
-        track = self._track()
-        linear: Ops = [(rows, op) for rows, op in track.ops if not isinstance(op, PixelOp)]
-        weights, offset = self._fused(replace(track, ops=linear), "own").colour_map()
-        is_square = len(weights) == weights.shape[1]
-        if is_square and np.allclose(weights, np.eye(len(weights))) and np.allclose(offset, 0):
-            return None
+    def _value_map(self, track: Track) -> tuple[np.ndarray, np.ndarray]:
+        """The weights and offsets that its linear steps give the stored channels."""
+        ops: Ops = [(rows, op) for rows, op in track.ops if isinstance(op, Cast | Colour)]
+        if not any(type(op) is Colour or op.scale for _, op in ops):  # type: ignore[union-attr]
+            return np.eye(track.sources[0].channels), np.zeros(track.sources[0].channels)
+        weights, offset = self._fused(replace(track, ops=ops), "own").colour_map()
+        return weights, np.where(abs(offset) < 1e-8, 0, offset)
+
+    def _nearest_values(self, track: Track, weights: np.ndarray, offset: np.ndarray) -> np.ndarray:
         programs = fuse_maps(track.ops, track.start, _channels(track), 0, labels=True)
         (stored,) = _job(programs, track, torch.float32, Results(1)).render_now()
-        labels = stored.numpy().transpose(1, 2, 0) @ weights.T + offset
-        whole = np.rint(labels)
-        labels = np.where(np.abs(labels - whole) < 1e-4, whole, labels)
-        return labels if forms.form_of(track).dtype.kind == "f" else labels.astype(np.int64)
+        values = formulas.scaled(stored.numpy().transpose(1, 2, 0) @ weights.T, 1, offset)
+        return values if forms.form_of(track).dtype.kind == "f" else values.astype(np.int64)
+
+    def _as_depth(self) -> Any:
+        """This leaf, unless its steps changed its values."""
+        leaf = self._copy()
+        if not leaf._is_inexact:
+            if not leaf._revalued:
+                return leaf
+            weights, offset = leaf._value_map(leaf._track())
+            is_square = len(weights) == weights.shape[1]
+            if is_square and np.allclose(weights, np.eye(len(weights))) and not offset.any():
+                return leaf
+        pixels = leaf._computed("Depth of an image after arithmetic")
+        return forms.channels_last(pixels, leaf._form().axes)
 
 
-class Mask(PixelLeaf):
-    """A map of class ids, which takes the geometry with nearest sampling and nothing else.
+def _with_colour_reversed(pair: tuple[Any, int]) -> tuple[Hashable, int]:
+    return pair[0][::-1] if isinstance(pair[0], tuple) else pair[0], pair[1]
 
-    It is batched as (B, H, W), or (B, 1, H, W) with `channel_dim`, on the device. `remap` maps
-    ids or RGB triples to ids, and a value that it lacks is an error. `threshold` makes 1 of the
-    values above it and 0 of the rest. `fill` is the id, after remapping, shown off the canvas.
-    """
+
+class Map(ArrayLike, PixelLeaf):
+    """What masks and depth maps share. As an array, one is (H, W) however it is batched."""
 
     _kind = "map"
     _fill: float
-    _dtype: torch.dtype
-    _channel_dim: bool
+    _dtype = torch.float32
+    _channel_dim = False
+    _axes = "HW"
+    _is_formed = False
+    """Whether its recorded steps say what array it is. Until then, they may speak of an image."""
+
+    def _as_array(self, axes: str | None = None) -> Any:
+        if self._is_formed and not axes:
+            return self
+        leaf = forms.reform(self, axes=axes or self._axes, dtype=numpy_dtype(self._dtype))
+        return leaf._with(_is_formed=True, _rearranged=False)
+
+    def _with_three_axes(self) -> Any:
+        """For code that knew it with its channel, before it was marked."""
+        if self._form().axes != "HW":
+            return self
+        return self._as_array("1HW" if self._channel_dim else "HW1")._with(_rearranged=True)
+
+    def _step(self, step: Recorder, **known: Any) -> Any:
+        leaf = super()._step(step, **known)
+        if known.get("_rearranged"):
+            leaf._channel_dim = len(leaf._form().axes) > 2
+        return leaf
+
+    def __getitem__(self, key: Any) -> Any:
+        entries = key if type(key) is tuple else ()
+        is_deep = sum(entry is not None and entry is not Ellipsis for entry in entries) == 3
+        return ArrayLike.__getitem__(self._with_three_axes() if is_deep else self, key)
+
+    def _can_index(self, entries: tuple[Any, ...]) -> bool:
+        """Only geometry reaches a map, so a choice among its channels is computed."""
+        if not super()._can_index(entries):
+            return False
+        spelled = forms.spelled_out(entries, self._form().axes) if self._axes != "HW" else []
+        return all(entry == slice(None) for axis, entry in spelled if axis == "C")
+
+    def transpose(self, *axes: Any, **method: Any) -> Any:
+        leaf = self._with_three_axes() if np.size(axes) == 3 else self
+        return ArrayLike.transpose(leaf, *axes, **method)
+
+    def squeeze(self, axis: Any = None, *, dim: Any = None) -> Any:
+        if self._rearranged or self._axes != "HW":
+            return super().squeeze(axis, dim=dim)
+        return self._with(_channel_dim=False)
+
+    def _arithmetic(self, *_: Any) -> None:
+        return None
+
+    def _cast(self, dtype: np.dtype) -> Any:
+        return self._copy() if dtype.kind == "f" else None
+
+    def _shape(self, track: Track) -> tuple[int, ...]:
+        return forms.shape_of(track, None if self._is_formed else self._axes)
+
+    def _array(self) -> np.ndarray:
+        values = super()._array()
+        axes = self._form().axes if self._is_formed else self._axes
+        planes = values.reshape(-1, *values.shape[-2:])
+        return forms.arranged(planes, ArrayForm(axes, len(planes), values.dtype))
+
+    def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
+        for name in ("_is_formed", "_rearranged", "_revalued") if isinstance(other, Map) else ():
+            setattr(self, name, getattr(other, name))
+        super()._take_over(other, reading)
+        self._dialect = getattr(other, "_dialect", None)
+
+
+class Mask(Map):
+    """A map of class ids, which takes the geometry with nearest sampling and nothing else.
+
+    It is batched as (B, H, W), or (B, 1, H, W) with `channel_dim`, on the device. `remap` maps
+    ids or RGB triples to ids; a value that it lacks becomes `default`, or else is an error.
+    `threshold` makes 1 of the values above it and 0 of the rest. `fill` is the id, after
+    remapping, shown off the canvas. With `channel_axis`, 0 or -1, it keeps all its channels and is
+    batched as (B, C, H, W); a one-hot or multi-label array does so unasked.
+    """
+
+    _keeps_formulas = True
+    _planes: Any = None
+    """An array of alike channels, which is grey unless its batch shows it to be multi-label."""
 
     def __init__(
         self,
@@ -315,54 +485,132 @@ class Mask(PixelLeaf):
         threshold: float | None = None,
         dtype: torch.dtype = torch.int64,
         channel_dim: bool = False,
+        default: int | None = None,
+        channel_axis: int | None = None,
     ) -> None:
-        reading = _PLAIN_LABELS
+        reading, formula = _PLAIN_LABELS, _SAME
+        if remap is not None or threshold is not None or default is not None:
+            reading = Reading("labels", _pairs(remap, default), threshold)
         if isinstance(source, Mask):  # Marking it again keeps the options that are not given anew.
-            reading = source._reading
+            source = source._copy()
             fill, channel_dim = fill or source._fill, channel_dim or source._channel_dim
-            dtype = source._dtype if dtype is torch.int64 else dtype
+            dtype, self._axes = source._dtype if dtype is torch.int64 else dtype, source._axes
+            if reading is _PLAIN_LABELS:
+                reading, self._planes = source._reading, source._planes
+            elif source._revalued:
+                source = source._computed("A remap or threshold after arithmetic")
+            else:
+                reading = reading._replace(part=source._reading.part)
         if dtype not in _MASK_DTYPES:
             raise Misuse(f"A mask's dtype must be one of {_MASK_DTYPES}, not {dtype!r}.")
         check_label_fits(fill, dtype, "fill")
         self._fill, self._dtype, self._channel_dim = fill, dtype, channel_dim
-        if remap is not None or threshold is not None:
-            reading = Reading("labels", None if remap is None else _pairs(remap), threshold)
+        # A float target, or a threshold within (0, 1), is meant for values scaled to [0, 1].
+        scaled = dtype.is_floating_point if reading is _PLAIN_LABELS else 0 < (threshold or 0) < 1
+        if channel_axis is not None or (reading is _PLAIN_LABELS and self._are_planes(source)):
+            reading = self._with_planes(source, reading, channel_axis)
         if isinstance(source, Image):
-            # A float target, or a threshold within (0, 1), is meant for values scaled to [0, 1].
-            scaled = (
-                dtype.is_floating_point if reading is _PLAIN_LABELS else 0 < (threshold or 0) < 1
-            )
-            source = source._as_map(labels=True, scaled=scaled)
-        if isinstance(source, PixelLeaf):
-            self._take_over(source, reading)
-        else:
+            source, reading, formula = source._as_labels(reading, scaled)
+        if not isinstance(source, PixelLeaf):
             self._read(source, reading)
+            return
+        self._take_over(source, reading)
+        if formula.terms or self._is_formed:
+            step = formulas.Relabel(formula, dtype, own_fill=not fill)
+            self.__dict__ = (
+                self._then(step)._with(_revalued=self._revalued or bool(formula.terms)).__dict__
+            )
+
+    def _are_planes(self, source: Any) -> bool:
+        """Whether an array's channels can only be those of a one-hot or multi-label target."""
+        if isinstance(source, Image) and isinstance(source._source, InMemory):
+            pixels = source._source.pixels
+            return pixels.shape[2] > 4 and source._form().channels > 4
+        if not (isinstance(source, np.ndarray | torch.Tensor) and source.ndim == 3):
+            return False
+        pixels = sources.channels_last(source, _PLANES)
+        if pixels.shape[2] == 1 or (pixels.shape[2] <= 4 and pixels.max() > 1):
+            return False
+        is_grey = pixels.shape[2] in (3, 4) and (pixels[..., 1:3] == pixels[..., :1]).all()
+        self._planes = source if is_grey and (pixels[..., 3:] == 1).all() else None
+        return self._planes is None
+
+    def _with_planes(self, source: Any, reading: Reading, axis: int | None) -> Reading:
+        if axis not in (None, 0, 2, -1) or reading.remap:
+            raise Misuse(f"channel_axis must be 0 or -1, not {axis!r}, and takes no remap.")
+        is_first = axis == 0 and as_file(source) is None
+        if axis is None and not isinstance(source, Image):
+            is_first = sources.channels_last(source, _PLANES).shape != tuple(source.shape)
+        self._axes, self._channel_dim = "CHW" if is_first else "HWC", True
+        is_read = axis is None or isinstance(source, PixelLeaf)
+        return reading._replace(part="all", channel_axis=None if is_read else -bool(axis))
+
+    def _matched(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        if all(leaf._axes == "HW" for leaf in leaves):
+            return leaves
+        return [each if each._planes is None else each._widened() for each in leaves]
+
+    def _widened(self) -> Mask:
+        root = self._with(_planes=None, _history=None)
+        root._read(self._planes, root._with_planes(self._planes, _PLAIN_LABELS, None))
+        return root._with_history(rerooted(self._copy()._history, root))
+
+    def _cast(self, dtype: np.dtype) -> Any:
+        """Between types that keep every id, only the batch's type changes."""
+        wanted = torch.from_numpy(np.empty(0, dtype)).dtype
+        keeps = dtype.kind == "f" or (dtype.kind in "iu" and not self._dtype.is_floating_point)
+        if not keeps or wanted not in _MASK_DTYPES or self._dtype is torch.bool:
+            return None
+        return self._step(formulas.Relabel(_SAME, wanted), _dtype=wanted)
+
+    def _evaluated(self, pending: Pending) -> Mask:
+        own, formula = numpy_dtype(self._dtype), pending.formula
+        dtype = torch.from_numpy(formula(np.empty(0, own))).dtype
+        if dtype is torch.float64 and formula.terms[-1].function is not formulas.converted:
+            dtype = torch.float32
+        dtype = dtype if dtype in _MASK_DTYPES else torch.int64
+        step = formulas.Relabel(formula.after(_SAME.then(formulas.converted, own)), dtype)
+        return self._step(step, _dtype=dtype, _revalued=True)
+
+    def _holding(self, array: np.ndarray, axes: str) -> Mask:
+        dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+        mask = Mask(
+            forms.channels_last(array, axes),
+            fill=self._fill,
+            dtype=dtype if dtype in _MASK_DTYPES else torch.int64,
+            channel_dim=self._channel_dim,
+            channel_axis=None if self._axes == "HW" else -1,
+        )
+        return mask._as_array(axes)._with(_rearranged=self._rearranged)
 
     def _place(self) -> tuple[Any, ...]:
         return self._view, self._orient, self._channel_dim
 
     def _likeness(self) -> Hashable:
-        return Mask, self._orient, repr(self._fill), self._dtype, self._reading
+        return Mask, self._orient, repr(self._fill), self._dtype, self._reading, self._read_before
 
     def _look(self) -> tuple[Any, ...]:
         return "mask", float(self._fill)
 
     def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
-        programs = fuse_maps(
-            track.ops, track.start, np.ones(len(track.start), int), self._fill, True
-        )
+        programs = fuse_maps(track.ops, track.start, _channels(track), self._fill, True)
         for fill in set(programs.passes.borders[2].ravel().tolist()):
             check_label_fits(fill, self._dtype, "fill")
         return _job(programs, track, self._dtype, results)
 
 
-def _pairs(remap: Mapping[Any, int]) -> tuple[tuple[Hashable, int], ...]:
+def _pairs(remap: Mapping[Any, int] | None, default: int | None) -> Any:
+    if remap is None and default is None:
+        return None
+    if remap is None:
+        raise Misuse("default is the id for values that remap lacks. Give Mask a remap too.")
     if not isinstance(remap, Mapping):
         raise TypeError(
             f"remap must be a dict from ids or RGB triples to ids, not {type(remap).__name__}. "
             "For a look-up table, pass dict(enumerate(table))."
         )
-    return tuple(
+    others = () if default is None else ((None, operator.index(default)),)
+    return others + tuple(
         (tuple(map(int, key)) if isinstance(key, tuple) else int(key), operator.index(value))
         for key, value in remap.items()
     )
@@ -401,24 +649,23 @@ class Masks(PixelLeaf):
         return replace(_job(programs, track, torch.uint8, results), stacks=False)
 
 
-class Depth(PixelLeaf):
+class Depth(Map):
     """A continuous map. It takes the geometry alone, and is batched as (B, 1, H, W) float32.
 
     `interpolation` is "nearest", which keeps holes apart from depths, or "bilinear", which blends
     as the transforms do. The default is the latter, with a warning if it blends a hole or the fill.
     """
 
-    _kind = "map"
-    _fill: float
     _interpolation: str | None
 
     def __init__(self, source: Any, *, fill: float = 0.0, interpolation: str | None = None) -> None:
         if isinstance(source, Depth):
+            source = source._copy()
             fill, interpolation = fill or source._fill, interpolation or source._interpolation
         if interpolation not in _DEPTH_READINGS:
             raise Misuse(f"interpolation must be 'nearest' or 'bilinear', not {interpolation!r}.")
         self._fill, self._interpolation = float(fill), interpolation
-        source = source._as_map(labels=False) if isinstance(source, Image) else source
+        source = source._as_depth() if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):
             self._take_over(source, _DEPTH_READINGS[interpolation])
         else:
@@ -429,6 +676,10 @@ class Depth(PixelLeaf):
 
     def _look(self) -> tuple[Any, ...]:
         return ("depth",)
+
+    def _holding(self, array: np.ndarray, axes: str) -> Depth:
+        options: Any = {"fill": self._fill, "interpolation": self._interpolation}
+        return Depth(forms.channels_last(array, axes), **options)._as_array(axes)
 
     def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
         if (channels := np.array([each.header.channels for each in track.sources])).max() > 1:

@@ -1,4 +1,4 @@
-"""`rotate`, `rescale`, `resize` and `warp` from `skimage.transform`."""
+"""`skimage.transform`, with `rotate`, `rescale`, `resize` and `warp` recorded."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from gpuaug._errors import Misuse
-from gpuaug.samples.calls import say_computed
+from gpuaug.samples.calls import NotRecordable, Step
 from gpuaug.samples.leaves import Image, PixelLeaf
 from gpuaug.samples.sources import as_array
-from gpuaug.samples.tracks import Recorder
 from gpuaug.skimage import steps
 
 __all__ = ["rescale", "resize", "rotate", "warp"]
 
 _MODES = ("constant", "edge", "symmetric", "reflect", "wrap")
+_library = steps.library("transform")
+__getattr__ = _library.passes
 
 
+@_library.records
 def rotate(
     image: Any,
     angle: float,
@@ -30,13 +32,12 @@ def rotate(
     preserve_range: bool = False,
 ) -> Any:
     """Turn anticlockwise by `angle` degrees about `center`, given as (column, row)."""
-    call = _Call("rotate", locals())
-    if call.obstacle:
-        return call.compute()
     point = None if center is None else tuple(map(float, center))
-    return call.record(steps.Rotate(float(angle), bool(resize), point, call.options()))
+    image, options = _read(image, order, mode, cval, preserve_range)
+    return _after(image, steps.rotate.step(angle, point, resize=bool(resize), options=options))
 
 
+@_library.records
 def resize(
     image: Any,
     output_shape: Any,
@@ -49,15 +50,15 @@ def resize(
     anti_aliasing_sigma: Any = None,
 ) -> Any:
     """Resize to (rows, columns), with a Gaussian blur first when shrinking."""
-    call = _Call("resize", locals())
+    image, options = _read(image, order, mode, cval, preserve_range)
     shape = tuple(round(float(side)) for side in output_shape)
     if len(shape) not in (2, 3) or min(shape) < 1 or shape != tuple(output_shape):
-        call.obstacle = "this output_shape"
-    if call.obstacle:
-        return call.compute()
-    return call.record(steps.Resize(shape, _flag(anti_aliasing), call.options()))
+        raise _obstacle(image, "this output_shape")
+    blurs = _antialiasing(image, order, anti_aliasing, anti_aliasing_sigma)
+    return _after(image, steps.resize.step(shape, anti_aliasing=blurs, options=options))
 
 
+@_library.records
 def rescale(
     image: Any,
     scale: Any,
@@ -72,15 +73,15 @@ def rescale(
     channel_axis: int | None = None,
 ) -> Any:
     """Resize by a factor, or by one for each axis. A colour image needs `channel_axis=-1`."""
-    call = _Call("rescale", locals())
+    image, options = _read(image, order, mode, cval, preserve_range)
     if channel_axis not in (None, -1, 2):
-        call.obstacle = f"channel_axis={channel_axis}"
-    if call.obstacle:
-        return call.compute()
-    scales = tuple(np.ravel(scale).astype(float).tolist())
-    return call.record(steps.Rescale(scales, channel_axis, _flag(anti_aliasing), call.options()))
+        raise _obstacle(image, f"channel_axis={channel_axis}")
+    blurs = _antialiasing(image, order, anti_aliasing, anti_aliasing_sigma)
+    shared: Any = {"channel_axis": channel_axis, "anti_aliasing": blurs, "options": options}
+    return _after(image, steps.rescale.step(np.ravel(scale).astype(float), **shared))
 
 
+@_library.records
 def warp(
     image: Any,
     inverse_map: Any,
@@ -93,21 +94,53 @@ def warp(
     preserve_range: bool = False,
 ) -> Any:
     """Warp by a 3x3 matrix, or by a transform object or its `inverse`, from output to input."""
-    call = _Call("warp", locals())
-    matrix = None if map_args else _homography(inverse_map)
-    if matrix is None:
-        call.obstacle = "an inverse_map that is no matrix"
-    if call.obstacle or matrix is None:
-        return call.compute()
+    image, options = _read(image, order, mode, cval, preserve_range)
+    if (matrix := None if map_args else _homography(inverse_map)) is None:
+        raise _obstacle(image, "an inverse_map that is no matrix")
     shape = None if output_shape is None else (int(output_shape[0]), int(output_shape[1]))
-    return call.record(steps.Homography(matrix, shape, call.options()))
+    return _after(image, steps.warp.step(matrix, shape, options=options))
 
 
-def _flag(value: Any) -> bool | None:
-    return None if value is None else bool(value)
+def _read(
+    image: Any, order: int | None, mode: Any, cval: float, preserve_range: bool
+) -> tuple[PixelLeaf, steps.Options]:
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {_MODES}, not {mode!r}.")
+    if not isinstance(image, PixelLeaf):
+        image = Image._from_result(as_array(image))
+        if not isinstance(image, Image):
+            raise NotRecordable("a boolean image or a volume")
+    elif isinstance(image, Image) and image._rearranged and image._form().axes[:2] != "HW":
+        raise NotRecordable(f"an image with the axes {image._form().axes}")
+    if order not in (None, 0, 1):
+        raise _obstacle(image, f"order={order}")
+    return image, steps.Options(order and int(order), mode, float(cval), bool(preserve_range))
 
 
-def _is_float_file(image: Image) -> bool:
+def _obstacle(image: PixelLeaf, option: str) -> Exception:
+    if isinstance(image, Image):
+        return NotRecordable(option)
+    return Misuse(f"{option} is not supported on a {type(image).__name__}. Use order=0.")
+
+
+def _antialiasing(image: PixelLeaf, order: int | None, wanted: Any, sigma: Any) -> bool | None:
+    if sigma is not None:
+        raise _obstacle(image, "anti_aliasing_sigma")
+    if order == 0 and (wanted or (wanted is None and _holds_floats(image))):
+        raise _obstacle(image, "order=0 and antialiasing (pass anti_aliasing=False)")
+    return None if wanted is None else bool(wanted)
+
+
+def _after(image: PixelLeaf, step: Step) -> Any:
+    if not isinstance(image, Image):
+        return image._then(step)
+    floating = image._floating or step.options["options"].order != 0
+    return image._step(step, _floating=floating, _stands_in=True)
+
+
+def _holds_floats(image: PixelLeaf) -> bool:
+    if not isinstance(image, Image) or image._floating:
+        return isinstance(image, Image)
     # These formats hold no floats, so their headers are not waited for.
     source = image._source
     usual = isinstance(source, str) and source.lower().endswith((".png", ".jpg", ".jpeg"))
@@ -126,73 +159,3 @@ def _homography(inverse_map: Any) -> np.ndarray | None:
     if not (np.isfinite(matrix).all() and np.linalg.det(matrix)):
         return None
     return np.linalg.inv(matrix) if is_inverse else matrix.astype(float)
-
-
-class _Call:
-    """A call's arguments, and what stands in the way of recording it, if anything."""
-
-    def __init__(self, name: str, arguments: dict[str, Any]) -> None:
-        self.name, self.arguments = name, dict(arguments)
-        image = self.arguments.pop("image")
-        self.image = image if isinstance(image, PixelLeaf) else as_array(image)
-        if arguments["mode"] not in _MODES:
-            raise ValueError(f"mode must be one of {_MODES}, not {arguments['mode']!r}.")
-        self.obstacle = self._image_obstacle() or self._option_obstacle()
-
-    def _image_obstacle(self) -> str | None:
-        image = self.image
-        if isinstance(image, np.ndarray):
-            many_channels = image.ndim == 3 and image.shape[2] > 16
-            if image.dtype == bool or image.ndim not in (2, 3) or many_channels:
-                return "a boolean image or a volume"
-        elif isinstance(image, Image) and image._rearranged:
-            axes = image._form().axes
-            return None if axes in ("HW", "HWC") else f"an image with the axes {axes}"
-        return None
-
-    def _option_obstacle(self) -> str | None:
-        order, blurs = self.arguments["order"], self.arguments.get("anti_aliasing", False)
-        if order not in (None, 0, 1):
-            return f"order={order}"
-        if self.arguments.get("anti_aliasing_sigma") is not None:
-            return "anti_aliasing_sigma"
-        if order == 0 and (blurs or (blurs is None and self._holds_floats())):
-            return "order=0 and antialiasing (pass anti_aliasing=False)"
-        return None
-
-    def _holds_floats(self) -> bool:
-        if isinstance(self.image, np.ndarray):
-            return self.image.dtype.kind == "f"
-        return isinstance(self.image, Image) and (
-            self.image._floating or _is_float_file(self.image)
-        )
-
-    def options(self) -> steps.Options:
-        given = self.arguments
-        order = None if given["order"] is None else int(given["order"])
-        return steps.Options(order, given["mode"], float(given["cval"]), given["preserve_range"])
-
-    def record(self, step: Recorder) -> Any:
-        image = Image._from_array(self.image) if isinstance(self.image, np.ndarray) else self.image
-        if not isinstance(image, Image):
-            return image._then(step)
-        floating = image._floating or self.arguments["order"] != 0
-        return image._step(step, _floating=floating, _from_skimage=True)
-
-    def compute(self) -> Any:
-        use = f"{self.name} with {self.obstacle}"
-        if isinstance(self.image, PixelLeaf) and not isinstance(self.image, Image):
-            raise Misuse(f"{use} is not supported on a {type(self.image).__name__}. Use order=0.")
-        try:
-            import skimage.transform
-        except ImportError as error:
-            raise Misuse(f"{use} needs scikit-image. Install it, or drop that option.") from error
-        say_computed(use)
-        axes, pixels = None, self.image
-        if isinstance(pixels, Image):
-            axes, pixels = pixels._form().axes, pixels._computed(use)
-        result = getattr(skimage.transform, self.name)(pixels, **self.arguments)
-        if axes is None or len(axes) != result.ndim:
-            is_image = result.ndim == 2 or (result.ndim == 3 and result.shape[2] <= 16)
-            return Image._from_array(result) if is_image and result.dtype != bool else result
-        return Image._from_array(result, axes)

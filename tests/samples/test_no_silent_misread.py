@@ -180,7 +180,7 @@ def test_expanding_about_any_centre_gives_torchvisions_size(center, angle):
 def test_an_array_beside_leaves_is_told_to_be_wrapped(order):
     with warnings.catch_warnings(action="ignore"):
         leaf = gpuaug.Image(noise(8, 8))
-        images = [leaf, np.clip(leaf, 0, 200)][::order]
+        images = [leaf, np.sqrt(leaf)][::order]
     samples = [image.transpose(2, 0, 1).astype(np.float32) for image in images]
     with pytest.raises(gpuaug.SampleError, match=r"Wrap that step's result in gpuaug\.Image"):
         load(samples)

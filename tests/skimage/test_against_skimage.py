@@ -143,8 +143,8 @@ def assigned(sk, x):
 
 
 COMPUTED = {
-    "mean": lambda sk, x: x.mean(axis=(0, 1)),
-    "clip": lambda sk, x: np.clip(sk.rotate(x, 9), 0.2, 0.8),
+    "mean": lambda sk, x: x.mean(axis=0),
+    "root": lambda sk, x: np.sqrt(sk.rotate(x, 9)),
     "compare": lambda sk, x: x > 100,
     "wrap around": lambda sk, x: x + 200,
     "two images": lambda sk, x: np.concatenate([x, x[::-1]]),

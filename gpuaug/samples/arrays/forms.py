@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 
 from gpuaug._errors import BadSample, Misuse
+from gpuaug.codecs import pixel_format
 from gpuaug.plan import geometry
 from gpuaug.plan.fuse import peak_of
-from gpuaug.plan.ops import TRANSPOSED, ArrayForm, Cast, Colour, PixelOp, Warp, orientation
+from gpuaug.plan.ops import (
+    TRANSPOSED,
+    ArrayForm,
+    Cast,
+    Colour,
+    Edge,
+    Fill,
+    PixelOp,
+    Present,
+    Values,
+    Warp,
+    orientation,
+)
 from gpuaug.plan.rows import Unalike, common
 from gpuaug.plan.steps.function import Call, Portable
+from gpuaug.plan.steps.ranges import Clamp
+from gpuaug.samples.calls import recorder
 from gpuaug.samples.tracks import Plan, Track
 
 _UNSIGNED = {1: np.bool_, 2**8 - 1: np.uint8, 2**16 - 1: np.uint16, 2**32 - 1: np.uint32}
@@ -22,14 +38,20 @@ _UNSIGNED = {1: np.bool_, 2**8 - 1: np.uint8, 2**16 - 1: np.uint16, 2**32 - 1: n
 def form_of(track: Track) -> ArrayForm:
     """The axes, channels and type that `np.asarray` would give a track's leaves, all alike."""
     stored: Sequence[Any] = track.sources
-    if track.leaf._kind != "image":
-        stored = [source.header for source in stored]
-    channels, dtype = common([(each.channels, each.dtype) for each in stored])
+    if track.leaf._kind != "image":  # Steps that were recorded before its marking saw an image.
+        reading = track.leaf._read_before
+        channels, dtype = common([pixel_format(source.header, reading) for source in stored])
+    else:
+        channels, dtype = common([(each.channels, each.dtype) for each in stored])
     form, peak = ArrayForm("HW" if channels == 1 else "HWC", channels, dtype), peak_of(dtype)
+    follows_tensors = track.leaf._kind == "image" and track.leaf._stands_in
     for rows, op in track.ops:
         before = form
         if type(op) is ArrayForm:
             form = op
+        elif type(op) is Present and follows_tensors:
+            usual = "HW" if form.channels == 1 else "HWC"
+            form = form._replace(axes="CHW" if op.kind == "tensor" else usual)
         elif type(op) is Cast or type(op) is Colour:
             peak = op.peak if type(op) is Cast else None
             form = form._replace(dtype=np.dtype(_UNSIGNED.get(peak or 0, np.float32)))
@@ -37,7 +59,8 @@ def form_of(track: Track) -> ArrayForm:
         if isinstance(step, PixelOp | Colour):
             channels = step.channels_after(form.channels)
             if channels != form.channels:
-                form = form._replace(axes="HW" if channels == 1 else "HWC", channels=channels)
+                axes = "CHW" if form.axes == "CHW" else "HW" if channels == 1 else "HWC"
+                form = form._replace(axes=axes, channels=channels)
         if len(rows) < len(track.leaves) and form[:3] != before[:3]:
             raise Unalike(np.isin(range(len(track.leaves)), rows).tolist())
     return form
@@ -45,6 +68,20 @@ def form_of(track: Track) -> ArrayForm:
 
 def current_form(plan: Plan) -> ArrayForm:
     return form_of(plan.tracks[0])
+
+
+def shape_of(track: Track, axes: str | None = None) -> tuple[int, ...]:
+    """That of the first row. `axes` are for a map whose operations do not give its form."""
+    axes, channels = (axes, track.sources[0].channels) if axes else form_of(track)[:2]
+    height, width = track.sizes[0].tolist()
+    return tuple({"H": height, "W": width, "C": channels, "1": 1}[axis] for axis in axes)
+
+
+def channels_last(array: ndarray, axes: str) -> ndarray:
+    """An array with those axes as (H, W, C)."""
+    real = axes.replace("1", "")
+    pixels = array.squeeze(tuple(at for at, axis in enumerate(axes) if axis == "1"))
+    return np.atleast_3d(pixels.transpose([real.index(axis) for axis in "HWC"[: len(real)]]))
 
 
 def arranged(planes: np.ndarray, form: ArrayForm) -> np.ndarray:
@@ -57,14 +94,53 @@ def arranged(planes: np.ndarray, form: ArrayForm) -> np.ndarray:
     return np.array(values, form.dtype, order="C")
 
 
-class Reform(NamedTuple):
+@recorder
+def reform(plan: Plan, *, axes: str, dtype: np.dtype) -> None:
     """Remembers the shape and type of an array that became a leaf."""
+    if dtype.kind == "b":  # It is held as 0 and 255.
+        plan.add(Cast(1, scale=True))
+    plan.add(ArrayForm(axes, plan.tracks[0].sources[0].channels, dtype))
 
-    axes: str
-    dtype: np.dtype
 
-    def _replay(self, plan: Plan, steps: Sequence[Reform]) -> None:
-        plan.add(current_form(plan)._replace(axes=self.axes, dtype=self.dtype))
+def read_bits(plan: Plan) -> None:
+    """scikit-image and Pillow give a black-and-white file as booleans."""
+    if common([source.header.one_bit for source in plan.tracks[0].sources]):
+        plan.add(Cast(1, scale=True), ArrayForm("HW", 1, np.dtype(bool)))
+
+
+def fill_of(plan: Plan, values: Values | None) -> Fill:
+    """A call's fill, which is a mask's too, in its stored units. With none, a mask has its own."""
+    form, stored = current_form(plan), np.zeros(len(plan))
+    if values is None and not np.any(form.shift):
+        return Fill()
+    values = values or (0.0,)
+    np.divide(values[0] - form.shift, form.gain, out=stored, where=form.gain != 0)
+    is_whole = np.isclose(stored, np.rint(stored), rtol=0, atol=1e-3)
+    return Fill(values, np.where(is_whole, np.rint(stored), stored), stored)
+
+
+@recorder
+def pad(plan: Plan, before: ndarray, after: ndarray, *, fill: Values | None, edge: Edge) -> None:
+    """`before` is the padding at the (left, top), and `after` at the (right, bottom)."""
+    sizes = plan.sizes + (before + after)[:, ::-1]
+    backward = geometry.scaling(len(plan), shift=-before)
+    plan.add(Warp(backward, sizes, "exact", None, fill_of(plan, fill), edge))
+
+
+@recorder
+def clip(plan: Plan, bounds: ndarray, *, floats: bool) -> None:
+    if floats and (form := current_form(plan)).dtype.kind != "f":
+        plan.add(Cast(None, scale=False), form._replace(dtype=np.dtype(np.float64)))
+    plan.add(Clamp(bounds))
+
+
+def choose_channels(plan: Plan, channels: Sequence[int], axes: str | None = None) -> None:
+    form = current_form(plan)
+    if list(channels) != list(range(form.channels)):
+        mix = tuple(tuple(float(c == k) for k in range(form.channels)) for c in channels)
+        plan.add(Colour((1.0,), mix=mix), Cast(peak_of(form.dtype), scale=False))
+    axes = axes or ("HW" if len(channels) == 1 else "HWC")
+    plan.add(form._replace(axes=axes, channels=len(channels)))
 
 
 def spelled_out(key: tuple[Any, ...], axes: str) -> list[tuple[str, Any]]:
@@ -96,10 +172,7 @@ class Index(NamedTuple):
         starts, strides, counts = np.array([each[3] for each in taken]).transpose(2, 0, 1)
         backward = geometry.scaling(len(plan), strides, starts + 0.5 - strides / 2)
         plan.add(Warp(backward, counts[:, ::-1], "exact" if is_whole else "nearest"))
-        if channels != tuple(range(form.channels)):
-            mix = tuple(tuple(float(c == k) for k in range(form.channels)) for c in channels)
-            plan.add(Colour((1.0,), mix=mix), Cast(peak_of(form.dtype), scale=False))
-        plan.add(form._replace(axes=axes, channels=len(channels)))
+        choose_channels(plan, channels, axes)
 
     def _taken(self, form: ArrayForm, height: int, width: int, plan: Plan) -> tuple[Any, ...]:
         """The axes and channels left, whether no pixel is skipped, and the columns and rows."""
@@ -132,42 +205,35 @@ def _chosen(channels: list[int], entry: Any, plan: Plan) -> list[int]:
         raise BadSample(problem, plan.source) from error
 
 
-class Transpose(NamedTuple):
+@recorder
+def transpose(plan: Plan, *, order: tuple[int, ...] = (), moved: Any = None) -> None:
     """`order` as for `numpy.transpose`; or the axis `moved` to a new place."""
-
-    order: tuple[int, ...] = ()
-    moved: tuple[int, int] | None = None
-
-    def _replay(self, plan: Plan, steps: Sequence[Transpose]) -> None:
-        form = current_form(plan)
-        # Each dimension's length is its position, which lets NumPy check and apply the order.
-        probe = np.empty(range(len(form.axes)))
-        try:
-            turned = np.moveaxis(probe, *self.moved) if self.moved else probe.transpose(*self.order)
-        except ValueError as error:
-            raise BadSample(
-                f"an image with the axes {form.axes} cannot be transposed by "
-                f"{self.moved or self.order}: {error}. Check that it has the channels you expect.",
-                plan.source,
-            ) from error
-        axes = "".join(form.axes[position] for position in turned.shape)
-        if axes.index("W") < axes.index("H"):
-            plan.add(orientation(TRANSPOSED, plan.sizes))
-            axes = axes.translate(str.maketrans("HW", "WH"))
-        plan.add(form._replace(axes=axes))
+    form = current_form(plan)
+    # Each dimension's length is its position, which lets NumPy check and apply the order.
+    probe = np.empty(range(len(form.axes)))
+    try:
+        turned = np.moveaxis(probe, *moved) if moved else probe.transpose(*order)
+    except ValueError as error:
+        raise BadSample(
+            f"an image with the axes {form.axes} cannot be transposed by {moved or order}: "
+            f"{error}. Check that it has the channels you expect.",
+            plan.source,
+        ) from error
+    axes = "".join(form.axes[position] for position in turned.shape)
+    if axes.index("W") < axes.index("H"):
+        plan.add(orientation(TRANSPOSED, plan.sizes))
+        axes = axes.translate(str.maketrans("HW", "WH"))
+    plan.add(form._replace(axes=axes))
 
 
-class AsType(NamedTuple):
+@recorder
+def astype(plan: Plan, *, dtype: np.dtype) -> None:
     """To a float type, uint8, uint16, or a signed type that holds the values."""
-
-    dtype: np.dtype
-
-    def _replay(self, plan: Plan, steps: Sequence[AsType]) -> None:
-        form = current_form(plan)
-        plan.add(Cast(peak_of(self.dtype), scale=False))
-        if self.dtype.kind == "i" and form.dtype.kind == "f":
-            plan.add(Call(Portable(_truncated), np.zeros(len(plan), int)))
-        plan.add(form._replace(dtype=self.dtype))
+    form = current_form(plan)
+    plan.add(Cast(peak_of(dtype), scale=False))
+    if dtype.kind == "i" and form.dtype.kind == "f":
+        plan.add(Call(Portable(_truncated), np.zeros(len(plan), int)))
+    plan.add(form._replace(dtype=dtype))
 
 
 def _truncated(pixels: torch.Tensor) -> torch.Tensor:
@@ -175,40 +241,32 @@ def _truncated(pixels: torch.Tensor) -> torch.Tensor:
     return (pixels * (1 + 2.0**-20)).trunc()
 
 
-class Arithmetic(NamedTuple):
-    """`image * scale + offset`, one of which is made from `operand`, with a float result."""
+LINEAR: dict[np.ufunc, Callable[[ndarray, bool], tuple[Any, Any]]] = {
+    np.add: lambda numbers, first: (1, numbers),
+    np.subtract: lambda numbers, first: (1, -numbers) if first else (-1, numbers),
+    np.multiply: lambda numbers, first: (numbers, 0),
+    np.true_divide: lambda numbers, first: (1 / numbers, 0),
+}
+"""The scale and offset that constants stand for, by whether the image comes first."""
 
-    scale: Any
-    offset: Any
-    operand: Any
-    in_place: bool
 
-    def _likeness(self) -> Hashable:
-        kind = getattr(self.operand, "dtype", type(self.operand))
-        return (
-            np.shape(self.scale),
-            np.shape(self.offset),
-            np.shape(self.operand),
-            str(kind),
-            self.in_place,
+@recorder
+def arithmetic(
+    plan: Plan, scale: ndarray, offset: ndarray, *, shape: tuple[int, ...], kind: np.dtype | None
+) -> None:
+    """`image * scale + offset`, by constants of that `shape` and `kind`, with a float result."""
+    form = current_form(plan)
+    lined_up = zip(reversed(form.axes), reversed(shape), strict=False)
+    if len(shape) > len(form.axes) or any(
+        length != 1 and (axis != "C" or length != form.channels) for axis, length in lined_up
+    ):
+        raise Misuse(
+            f"constants of shape {shape} do not line up with the {form.channels} channel(s) "
+            f"of an image whose axes are {form.axes}. Reshape them, or check the image's mode.",
+            plan.source,
         )
-
-    def _replay(self, plan: Plan, steps: Sequence[Arithmetic]) -> None:
-        form = current_form(plan)
-        shape = np.shape(self.operand)
-        lined_up = zip(reversed(form.axes), reversed(shape), strict=False)
-        if len(shape) > len(form.axes) or any(
-            length != 1 and (axis != "C" or length != form.channels) for axis, length in lined_up
-        ):
-            raise Misuse(
-                f"constants of shape {shape} do not line up with the {form.channels} channel(s) "
-                f"of an image whose axes are {form.axes}. Reshape them, or check the image's mode.",
-                plan.source,
-            )
-        scale, offset = (
-            np.array([s[at] for s in steps], float).reshape(len(plan), -1) for at in (0, 1)
-        )
-        dtype = form.dtype if self.in_place else np.result_type(form.dtype, self.operand)
-        dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
-        gain, shift = form.gain * scale[:, 0], form.shift * scale[:, 0] + offset[:, 0]
-        plan.add(Colour(scale, offset), ArrayForm(form.axes, form.channels, dtype, gain, shift))
+    scale, offset = (values.astype(float).reshape(len(plan), -1) for values in (scale, offset))
+    dtype = np.result_type(form.dtype, kind or form.dtype)
+    dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
+    gain, shift = form.gain * scale[:, 0], form.shift * scale[:, 0] + offset[:, 0]
+    plan.add(Colour(scale, offset), ArrayForm(form.axes, form.channels, dtype, gain, shift))

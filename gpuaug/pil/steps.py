@@ -1,0 +1,158 @@
+"""Pillow's calls as recorded steps. Its coordinates are ours: pixel i covers [i, i + 1)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy import ndarray
+
+from gpuaug.plan import geometry
+from gpuaug.plan.ops import Cast, Colour, Fill, Present, Warp, orientation
+from gpuaug.plan.ops import crop as cut
+from gpuaug.plan.passes import NEAREST_BIAS
+from gpuaug.plan.rows import common
+from gpuaug.plan.steps.channels import Jitter
+from gpuaug.plan.steps.filters import Sharpen, pillow_blur
+from gpuaug.samples.arrays import forms
+from gpuaug.samples.calls import recorder
+from gpuaug.samples.tracks import Plan, Track
+from gpuaug.transforms.geometry import warps
+
+_MODES = {"?": "1", "H": "I;16", "f": "F", "d": "F"}
+_LUMA = (0.299, 0.587, 0.114)
+_NEAREST: warps.Sampling = ("nearest", None)
+
+
+def mode_of(track: Track) -> str:
+    form, leaf = forms.form_of(track), track.leaf
+    reading = leaf._reading if leaf._kind == "image" else leaf._read_before
+    if reading.part and common([source.header.has_palette for source in track.sources]):
+        return "P"
+    if form.dtype != np.uint8:
+        return _MODES.get(form.dtype.char, "I" if leaf._kind == "image" else "L")
+    is_jpeg = track.sources[0].header.format == "JPEG"
+    return ("L", "LA", "RGB", "CMYK" if is_jpeg else "RGBA")[form.channels - 1]
+
+
+@recorder
+def open(plan: Plan, *, is_converted: bool) -> None:
+    plan.add(Present("pil"))
+    if not is_converted:
+        forms.read_bits(plan)
+    if forms.current_form(plan).dtype.char not in "B?":
+        # Pillow reads deep colour as its high bytes, and clips deep greys when it converts them.
+        is_colour = common([source.header.channels > 1 for source in plan.tracks[0].sources])
+        plan.add(*[Cast(255, scale=is_colour)] * (is_colour or is_converted))
+
+
+@recorder
+def convert(plan: Plan, *, mode: str) -> None:
+    form = forms.current_form(plan)
+    if mode == "L" and form.channels > 2:
+        grey = Colour((1.0,), mix=((*_LUMA, 0.0)[: form.channels],))
+        plan.add(grey, Cast(255, scale=False), form._replace(axes="HW", channels=1))
+    else:
+        forms.choose_channels(plan, ((0, 1, 2) if form.channels > 2 else (0, 0, 0))[: len(mode)])
+
+
+def _fill(plan: Plan, colour: Any) -> Fill:
+    """Pillow itself knows what a number, a tuple or a name means in each mode."""
+    if colour is None:
+        return forms.fill_of(plan, None)
+    mode = mode_of(plan.tracks[0])
+    if mode in ("1", "L", "P") and not isinstance(colour, str):  # A mask's fill may be any id.
+        return forms.fill_of(plan, (float(np.ravel(colour)[0]),))
+    values = np.ravel(PIL.Image.new(mode, (1, 1), colour).getpixel((0, 0)))
+    return forms.fill_of(plan, tuple(values.astype(float).tolist()))
+
+
+def _sampling(plan: Plan, wanted: warps.Sampling) -> warps.Sampling:
+    return _NEAREST if wanted != _NEAREST and mode_of(plan.tracks[0]) in ("1", "P") else wanted
+
+
+@recorder
+def resize(
+    plan: Plan, extents: ndarray, boxes: ndarray | None, *, sampling: warps.Sampling
+) -> None:
+    sizes, sampling = extents[:, ::-1], _sampling(plan, sampling)
+    if boxes is None and sampling != _NEAREST:
+        warps.resize(plan, sizes, sampling)
+        return
+    starts, stops = (0 * extents, plan.sizes[:, ::-1]) if boxes is None else np.hsplit(boxes, 2)
+    steps = (stops - starts) / extents
+    if sampling == _NEAREST:
+        starts = starts - 1.5 * NEAREST_BIAS * _ties_fall_short(starts, steps, extents)
+    plan.add(Warp(geometry.scaling(len(plan), steps, starts), sizes, *sampling))
+
+
+def _ties_fall_short(starts: ndarray, steps: ndarray, counts: ndarray) -> ndarray:
+    """Pillow adds up its steps, so samples on a pixel's edge mostly stay before it, or pass it."""
+    indices = np.arange(counts.max())[:, None, None]
+    summed = np.where(indices, steps, starts + steps / 2).cumsum(0)
+    is_tie = (abs(summed - np.rint(summed)) < 1e-9) & (indices < counts)
+    return (np.where(summed < np.rint(summed), 1, -1) * is_tie).sum(0) > 0
+
+
+@recorder
+def crop(plan: Plan, boxes: ndarray) -> None:
+    before, after = -boxes[:, :2], boxes[:, 2:] - plan.sizes[:, ::-1]
+    if (np.maximum(before, after) > 0).any():
+        warps.pad(plan, before, after, _fill(plan, None))
+    else:
+        plan.add(cut(-before, (boxes[:, 2:] + before)[:, ::-1]))
+
+
+@recorder
+def expand(plan: Plan, before: ndarray, after: ndarray, *, colour: Any) -> None:
+    warps.pad(plan, before, after, _fill(plan, colour))
+
+
+@recorder
+def transpose(plan: Plan, codes: ndarray) -> None:
+    """By EXIF's codes."""
+    plan.add(orientation(codes, plan.sizes))
+
+
+@recorder
+def transform(
+    plan: Plan, backward: ndarray, extents: ndarray, *, sampling: warps.Sampling, colour: Any
+) -> None:
+    sampling, backward = _sampling(plan, sampling), geometry.facing_forward(backward, extents / 2)
+    if sampling == _NEAREST:  # Its bias is to break ties, and must not move any other sample.
+        unbiased = geometry.scaling(1, shift=NEAREST_BIAS / 256 - NEAREST_BIAS) @ backward
+        backward = np.where(
+            geometry.moves_whole_pixels(backward)[:, None, None], backward, unbiased
+        )
+    warps.warp(plan, backward, extents[:, ::-1], sampling, _fill(plan, colour), "constant")
+
+
+@recorder
+def rotate(
+    plan: Plan, angles: ndarray, centres: ndarray | None, shifts: ndarray, *, expand: bool,
+    **options: Any,
+) -> None:  # fmt: skip
+    extents = plan.sizes[:, ::-1]
+    backward = warps.affine_backward(plan.sizes, angle=-angles, translate=shifts, center=centres)
+    if expand:
+        low, high = geometry.reach(backward, extents).round(9).transpose(1, 0, 2)
+        is_quarter = (angles % 90 == 0) & (centres is None) & ~shifts.any(1)
+        spans = np.where(is_quarter[:, None], np.rint(high - low), np.ceil(high) - np.floor(low))
+        backward = backward @ geometry.scaling(len(plan), shift=(extents - spans) / 2)
+        extents = spans.astype(int)
+    transform.record(plan, backward, extents, **options)
+
+
+@recorder
+def blur(plan: Plan, radii: ndarray) -> None:
+    plan.add(pillow_blur(radii.astype(float)))
+
+
+@recorder
+def enhance(plan: Plan, factors: ndarray, *, kind: int | None) -> None:
+    """A `kind` of `Jitter`, or else sharpness."""
+    if kind is None:
+        plan.add(Sharpen(factors))
+    else:
+        plan.add(Jitter(np.full((len(plan), 1), kind), factors[:, None]))
