@@ -63,7 +63,7 @@ def read_header(data: Encoded, channel_axis: int | None) -> Header:
             header = header._replace(doubt=doubt)
         header = _across_pages(page, header, channel_axis, _DESCRIPTION in lost)
         if page.photometric == _PALETTE and header.channel_axis is None:
-            return header._replace(channels=3, dtype=UINT8, one_bit=False)
+            return header._replace(channels=3, dtype=UINT8, one_bit=False, has_palette=True)
         return header
 
 
