@@ -1,5 +1,7 @@
 """The scripts for Cityscapes and for tiled inference, at a small size."""
 
+from functools import partial
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -28,7 +30,9 @@ def streets(tmp_path):
     return tmp_path
 
 
-def test_cityscapes_trains_and_scores(streets, capsys):
+def test_cityscapes_trains_and_scores(streets, capsys, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take minutes.
     cityscapes.main([str(streets), "--height", "32", "--batch-size", "2"])
     loss, score = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert 0 < loss < 10

@@ -136,6 +136,9 @@ def test_other_geometry_that_cannot_be_undone():
     images, geometry = load([(mirrored, Geometry())])
     with pytest.raises(ValueError, match=r"cannot be undone.*run on its pixels"):
         geometry.restore(images)
+    own = type("Own", (pytest.importorskip("torchvision.transforms.v2").Identity,), {})()
+    with pytest.raises(gpuaug.SampleError, match="Geometry"), pytest.warns(gpuaug.GpuaugWarning):
+        load(samples(), own)
     with pytest.raises(gpuaug.SampleError, match="no image beside it"):
         load([(Image(waves(8, 8)), gpuaug.Group(Geometry()))])
 

@@ -76,11 +76,13 @@ def test_no_class_fills_a_crop(samples, before):
 
 
 def test_it_draws_ten_more_times_and_then_gives_up():
-    ids = np.zeros((1, 21), np.uint8)
-    ids[0, 0] = 1
-    masks = load([Mask(ids)] * 2000, T.RandomCrop((1, 2), max_class_share=0.5))
-    # One place in 20 passes. Nine or eleven more draws would give 0.40 or 0.46.
-    assert masks[:, 0, 0].float().mean() == pytest.approx(1 - 0.95**11, abs=0.02)
+    """A crop with no limit draws its place once, from the same stream."""
+    columns = np.arange(99, dtype=np.uint8)[None]
+    samples = [(Image(columns), Mask(columns * 0))] * 6
+    free, others = T.RandomCrop((1, 2)), [T.RandomCrop((1, 99))] * 10
+    found, _ = load(samples, T.RandomCrop((1, 2), max_class_share=0.5))
+    assert torch.equal(found, load(samples, T.Compose([*others, free]))[0])
+    assert not torch.equal(found, load(samples, free)[0])
 
 
 def test_unlabelled_pixels_count_for_no_class():
@@ -132,6 +134,20 @@ def test_a_shrunken_cache_and_getitem(samples):
     images, masks = load([crop(*sample) for sample in samples])
     assert shares(masks).max() <= 0.66
     assert_aligned(images, masks)
+
+
+def test_a_mask_that_is_remapped_after_its_crop_stays_with_its_image():
+    torch.manual_seed(0)
+    crop = T.RandomCrop((40, 60), max_class_share=0.65)
+    cropped = [crop(Image(street()), Mask(street())) for _ in range(12)]
+    assert_aligned(*load([(image, Mask(mask, remap=REMAP)) for image, mask in cropped]))
+
+
+def test_each_channel_of_a_one_hot_mask_is_a_class():
+    ids = np.repeat([0, 1, 2], [70, 10, 20])[None].repeat(30, 0)
+    crop = T.RandomCrop((20, 40), max_class_share=0.7)
+    one_hot = load([Mask(np.eye(3, dtype=np.uint8)[ids], channel_axis=-1)] * 12, crop)
+    assert torch.equal(one_hot.argmax(1), load([Mask(ids)] * 12, crop))
 
 
 def test_mistakes_are_named(samples):

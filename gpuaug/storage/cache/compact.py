@@ -1,6 +1,14 @@
 """The entries of `Cache(quality=...)`: photographs as JPEG, and all else exact under zstd.
 
-Their bytes are laid out in docs/storage.md, and must stay readable.
+On disk they are version 2 of the format in docs/storage.md, and must stay readable. The key's text
+goes on with a zero byte and `variant`. The data is a 4-byte length, that much JSON, and the pixels:
+
+- `source` has the file's `dtype` and `_KEPT_FIELDS`. A photograph's format is "JPEG".
+- `stored` is a `Layout`: the (height, width, channels) and NumPy type before orientation, the
+  file's pixels to each stored one along x and y, each strip's rows, and where its bytes end.
+
+A strip is a zstd frame. Pixels of one byte are in it row by row. Wider ones are split into a plane
+for each of their bytes, and every byte of the joined planes is less the one before it, modulo 256.
 """
 
 from __future__ import annotations
