@@ -14,6 +14,7 @@ from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import Cast, Colour, Ops, Present
 from gpuaug.plan.rows import groups
 from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
+from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.leaves import Image, Masks, PixelLeaf
 from gpuaug.samples.sources import InMemory, as_array, in_memory, is_pil_image
 from gpuaug.samples.tracks import Plan, Track
@@ -40,7 +41,11 @@ def to_give(track: Track, tv_tensors: bool, arrays: bool) -> list[Any]:
     leaf, sizes = track.leaf, list(map(tuple, track.sizes.tolist()))
     if isinstance(leaf, Image):
         kinds = (kind if arrays or kind != "array" else "tensor" for kind in _kinds(track))
-        return [Picture(*row, tv_tensors) for row in zip(leaf._compute(track), kinds, strict=True)]
+        is_first = form_of(track).axes == "CHW"
+        return [
+            Picture(np.moveaxis(x, 0, 2) if is_first and kind != "array" else x, kind, tv_tensors)
+            for x, kind in zip(leaf._compute(track), kinds, strict=True)
+        ]
     if isinstance(leaf, Boxes):
         moved = MovedBoxes(track)
         rows = zip(moved.split(moved.corners.astype(np.float32)), sizes, strict=True)
@@ -77,9 +82,7 @@ def presented(value: Any) -> Any:
 
 def _kinds(track: Track) -> np.ndarray:
     """What each image would be by now in a pipeline that had opened its file with Pillow."""
-    # The leaves of gpuaug.skimage stand for arrays.
-    usual = "pil" if type(track.leaf) is Image else "array"
-    kinds = np.array([_KINDS_IN_MEMORY.get(source.name, usual) for source in track.sources], object)
+    kinds = np.array([_KINDS_IN_MEMORY.get(source.name, "pil") for source in track.sources], object)
     for rows, op in track.ops:
         if type(op) is Present:
             kinds[rows] = op.kind
