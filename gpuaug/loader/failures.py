@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import errno
 import re
-import traceback
-from types import FrameType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, Misuse, SampleError, StorageFailure
 from gpuaug._redaction import redact
-from gpuaug.samples.leaves import Leaf
+from gpuaug.loader.misuse import leaf_remedy
 
 DESCRIPTORS_REMEDY = (
     "The process ran out of file descriptors. Raise `ulimit -n`, lower num_workers, close the "
@@ -31,16 +30,7 @@ _OTHER_ERRNOS = {
 }  # fmt: skip
 _OTHER_KINDS = ConnectionError, TimeoutError, ImportError, StopIteration, Misuse, StorageFailure
 
-_NAMES_A_LEAF = re.compile(
-    r"<class 'gpuaug\.|(got |dtype of |')(Image|Masks?|Depth|Boxes|Keypoints)($|[')])"
-)
-_AN_INT = re.compile(r"'int' object is not|non-iterable int|must be an iterable, not int")
-_WANTS_PIXELS = re.compile(r"(?i)\b(tensor|ndarray|numpy|PIL)\b")
-_WRONG_CALL = re.compile(r"(Image|Masks?|Depth|Boxes|Keypoints)\.__init__\(\)")
-_LEAF_REMEDY = (
-    "A leaf such as gpuaug.Image holds no pixels yet. Move that step to the loader's transform=, "
-    "take it from gpuaug.transforms, or compute the pixels first with numpy.asarray(leaf)."
-)
+_WRONG_CALL = re.compile(r"\(\) (got .* argument|takes .* argument|missing \d+ required)")
 
 
 class Failure(NamedTuple):
@@ -71,7 +61,7 @@ def failure_of(cause: Exception, where: str, source: str | None = None) -> Failu
     while (inner := chain[-1].__cause__) is not None and inner not in chain:
         chain.append(inner)
     for error in reversed(chain):
-        if remedy := shortage_remedy(error) or (_is_about_a_leaf(error) and _LEAF_REMEDY):
+        if remedy := shortage_remedy(error) or leaf_remedy(error):
             return Failure(cause, said(error, f". {remedy}"), source, False)
     is_the_samples = not any(map(_spares_the_sample, chain))
     if isinstance(cause, BadSample):
@@ -90,31 +80,6 @@ def shortage_remedy(error: BaseException) -> str | None:
 def _spares_the_sample(error: BaseException) -> bool:
     # NameError alone, since a failed read often leaves a variable unbound.
     is_of_the_kind = isinstance(error, _OTHER_KINDS) or type(error) is NameError
-    is_of_the_kind |= isinstance(error, TypeError) and bool(_WRONG_CALL.match(str(error)))
+    is_of_the_kind |= isinstance(error, TypeError) and bool(_WRONG_CALL.search(str(error)))
+    is_of_the_kind |= isinstance(error, AttributeError) and isinstance(error.obj, ModuleType)
     return is_of_the_kind or (isinstance(error, OSError) and error.errno in _OTHER_ERRNOS)
-
-
-def _is_about_a_leaf(error: BaseException) -> bool:
-    """Whether code that wants pixels refused a leaf. Bad data raises the same types of error."""
-    text = str(error)
-    if isinstance(error, TypeError | AttributeError | RuntimeError) and _NAMES_A_LEAF.search(text):
-        return True
-    # The text is asked first, since a look at a frame's locals keeps them alive.
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # OpenCV and Albumentations do not say what they were given.
-    if "is not a numpy array" in text or "must be numpy array" in text:
-        return "is not" in text or any(map(_leaves_in, frames))
-    if not frames or str(frames[-1].f_globals.get("__name__")).startswith("gpuaug."):
-        return False
-    code = frames[-1].f_code
-    # A leaf's size is NumPy's count of values, where PIL's is a pair and torch's a method.
-    if _AN_INT.search(text):
-        return "size" in code.co_names and bool(_leaves_in(frames[-1]))
-    # A step that was given the leaf has checked its type, and says what it wants.
-    if _WANTS_PIXELS.search(text) and {"isinstance", "is_tensor"} & set(code.co_names):
-        return not _leaves_in(frames[-1]).isdisjoint(code.co_varnames[: code.co_argcount])
-    return False
-
-
-def _leaves_in(frame: FrameType) -> set[str]:
-    return {name for name, value in frame.f_locals.items() if isinstance(value, Leaf)}

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils import data
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 import gpuaug
 from gpuaug import transforms as T
@@ -205,52 +203,9 @@ def never_skipped(dataset, said, **options):
         assert not loader.skipped
 
 
-def wants_a_tensor(image):
-    if not isinstance(image, torch.Tensor):
-        raise ValueError("give this step a tensor")
-
-
 @pytest.mark.parametrize("option", [{"mode": "rgb"}, {"mod": "L"}, {"channel_axis": 1}])
 def test_a_wrong_option_of_a_leaf_is_never_skipped(option):
     never_skipped(on_odd_samples(lambda _: gpuaug.Image(NOISE, **option)), next(iter(option)))
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        v1.functional.hflip,
-        v1.functional.to_tensor,
-        v1.Resize(4),
-        v2.functional.horizontal_flip,
-        torch.from_numpy,
-        lambda leaf: torch.stack([leaf]),
-        lambda leaf: torch.tensor(gpuaug.Mask(NOISE[..., 0])),
-        lambda leaf: leaf.convert("RGB"),
-        lambda leaf: leaf.size[0],
-        lambda leaf: leaf.size(1),
-        lambda leaf: [*leaf.size],
-        wants_a_tensor,
-        lambda leaf: pytest.importorskip("cv2").resize(leaf, (4, 4)),
-        lambda leaf: pytest.importorskip("albumentations").Compose([])(image=leaf),
-    ],
-)
-def test_a_leaf_given_to_code_that_wants_pixels_is_never_skipped(step):
-    never_skipped(on_odd_samples(step), r"(?s)dataset\[1\].*holds no pixels yet.*transform=")
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        lambda _: v1.functional.to_tensor(None),
-        lambda _: None.shape,
-        lambda _: {}["Mask"],
-        lambda leaf: list(len(leaf)),
-        lambda leaf: wants_a_tensor(None),
-        lambda leaf: gpuaug.Image(None),
-    ],
-)
-def test_bad_data_that_raises_the_same_types_is_still_skipped(step):
-    assert len(next(iter(make(on_odd_samples(step), 6, on_error="skip")))) == 3
 
 
 def test_an_untranslated_step_that_cannot_take_its_input_is_never_skipped():

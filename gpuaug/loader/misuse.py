@@ -1,0 +1,149 @@
+"""Tells code that refused a leaf from bad data, which raises the same types of error.
+
+What counts is whether a leaf took part in the expression that failed, not the error's wording.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import inspect
+import re
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+from gpuaug._errors import BadSample
+from gpuaug.samples import nest
+from gpuaug.samples.leaves import Leaf
+
+_TRANSLATE = "Wrap the pipeline in gpuaug.translate(...), or pass it as the loader's transform=."
+# Libraries that take no leaves. Of several in a traceback, the first here is the one to name.
+_REMEDIES = {
+    "albumentations": _TRANSLATE,
+    "timm": _TRANSLATE,
+    "transformers": _TRANSLATE,
+    r"torchvision\.transforms(?!.*functional)": _TRANSLATE,
+    r"torchvision\.transforms": "Import gpuaug.transforms.functional in place of torchvision's.",
+    "PIL": "Import Image and ImageOps from gpuaug.pil, in place of Pillow's.",
+    "cv2": "Import gpuaug.cv2 in place of OpenCV's, as in `from gpuaug import cv2`.",
+}
+_USUAL_REMEDY = "Move that step to the loader's transform=, or take it from gpuaug.transforms."
+_PILLOWS_NAMES = {
+    "convert",
+    "crop",
+    "filter",
+    "height",
+    "mode",
+    "resize",
+    "rotate",
+    "size",
+    "width",
+}
+
+# These two are for a leaf that no variable holds, as in `torch.from_numpy(self.load(index))`.
+_NAMES_A_LEAF = re.compile(
+    r"<class 'gpuaug\.|(got |dtype of |')(Image|Masks?|Depth|Boxes|Keypoints)($|[')])"
+)
+_OPENCV_REFUSES = "is not a numpy array"
+_WANTS_PIXELS = re.compile(r"(?i)\b(tensor|ndarray|numpy|PIL)\b")
+_REFUSALS = TypeError, AttributeError, NotImplementedError
+
+
+def leaf_remedy(error: BaseException) -> str | None:
+    """What to do, if `error` comes of a leaf given to code that wants pixels."""
+    remedy = None if isinstance(error, BadSample | OSError) else _remedy(error)
+    return remedy and (
+        f"A leaf such as gpuaug.Image holds no pixels yet. {remedy} Or compute the pixels first, "
+        "with numpy.asarray(leaf)."
+    )
+
+
+def _remedy(error: BaseException) -> str | None:
+    text, calls = str(error), list(_calls(error.__traceback__))
+    users = [at for at, call in enumerate(calls) if not _is_library(call.tb_frame)]
+    inner = [call.tb_frame for call in calls[users[-1] + 1 if users else 0 :]]
+    given = [_module(f) for f in inner if not _module(f).startswith("gpuaug") and _is_given_one(f)]
+    for library, remedy in _REMEDIES.items():
+        if any(re.match(rf"{library}\b", module) for module in given):
+            return remedy
+    uses = set(_uses_of_leaves(calls[users[-1]])) if users else set()
+    if type(error).__module__ == "cv2":
+        return _REMEDIES["cv2"] if _OPENCV_REFUSES in text or (uses and not inner) else None
+    is_refusal = isinstance(error, _REFUSALS) and "NoneType" not in text
+    if is_refusal and uses & _PILLOWS_NAMES:
+        return _REMEDIES["PIL"]
+    if users and not inner and _is_given_one(frame := calls[-1].tb_frame):
+        # A step of the user's that checks its argument, and says so by any type of error.
+        is_raised = frame.f_code.co_code[calls[-1].tb_lasti] == dis.opmap["RAISE_VARARGS"]
+        is_checked = {"isinstance", "is_tensor"} & set(frame.f_code.co_names)
+        if is_raised and (is_refusal or (is_checked and _WANTS_PIXELS.search(text))):
+            return _USUAL_REMEDY
+    is_named = isinstance(error, (*_REFUSALS, RuntimeError)) and _NAMES_A_LEAF.search(text)
+    return _USUAL_REMEDY if is_named or (is_refusal and (uses or given)) else None
+
+
+def _calls(call: TracebackType | None) -> Iterator[TracebackType]:
+    while call is not None:
+        yield call
+        call = call.tb_next
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_library(frame: FrameType) -> bool:
+    return _module(frame).startswith("gpuaug.") or "-packages" in frame.f_code.co_filename
+
+
+def _holds_a_leaf(value: Any) -> bool:
+    return any(isinstance(entry, Leaf) for _, entry in nest.ends(value))
+
+
+def _is_given_one(frame: FrameType) -> bool:
+    names, more, named, values = inspect.getargvalues(frame)
+    return any(_holds_a_leaf(values.get(name or "")) for name in (*names, more, named))
+
+
+def _uses_of_leaves(call: TracebackType) -> Iterator[str]:
+    """For each leaf in the failed expression, the attribute that it was asked for, or ""."""
+    variables = call.tb_frame.f_globals | dict(call.tb_frame.f_locals)
+    value = before = None
+    for step in _failed_expression(call):
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if isinstance(value, type) and issubclass(value, Leaf) and call.tb_next is None:
+            yield ""
+        elif isinstance(value, Leaf) and before is not len and "SUBSCR" not in step.opname:
+            name = step.argval if is_attribute else ""
+            # A leaf's size is NumPy's count of values, where PIL's is a pair and torch's a method.
+            if name == "size" or not isinstance(getattr(type(value), name, None), property):
+                yield name
+        before = value
+        if is_attribute:
+            value = inspect.getattr_static(value, step.argval, None)
+        elif step.opname == "LOAD_CONST" and isinstance(value, dict | tuple | list):
+            value = dict(zip(*nest.entries(value) or (), strict=True)).get(step.argval)
+        elif step.opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")):
+            names = step.argval if isinstance(step.argval, tuple) else [step.argval]
+            yield from ("" for name in names[:-1] if isinstance(variables.get(name), Leaf))
+            value = variables.get(names[-1], getattr(builtins, names[-1], None))
+        elif not (isinstance(value, Leaf) and "SUBSCR" in step.opname):
+            value = None
+
+
+def _failed_expression(call: TracebackType) -> list[dis.Instruction]:
+    """Its instructions, which need no source file to be found, up to the one that failed."""
+    steps: Any = [
+        s for s in dis.get_instructions(call.tb_frame.f_code) if s.offset <= call.tb_lasti
+    ]
+    if None in (place := steps[-1].positions):
+        return []
+    start, kept = (place.lineno, place.col_offset), []
+    for step in reversed(steps):
+        if step.opname.startswith(("STORE", "POP_TOP")) and kept:
+            break
+        if None not in step.positions and step.positions[::2] < start:
+            break
+        kept.append(step)
+    return kept[::-1]
