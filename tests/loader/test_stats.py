@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torchvision.transforms as v1
 
 import gpuaug
+import gpuaug.skimage
 from gpuaug import transforms as T
 from gpuaug.loader.monitor.recorder import Recorder
 from gpuaug.loader.monitor.stats import summarise
@@ -147,6 +149,22 @@ def test_explain_lists_the_steps_and_their_fusion(backend):
     assert "fused into 1 pass(es)" in text
     assert "sample['boxes']: Boxes, moved on the host" in text
     assert repr(text) == text
+
+
+@pytest.mark.filterwarnings("ignore:.*has no translation")
+@pytest.mark.filterwarnings("error:.*needs pixels")
+def test_explain_tells_what_is_recorded_what_runs_as_it_is_and_what_forced_pixels():
+    def sample(_):
+        image = T.Compose([T.CenterCrop(20), np.flipud])(gpuaug.Image(NOISE))
+        return gpuaug.skimage.transform.resize(image, (9, 9)), np.median(gpuaug.Image(NOISE))
+
+    steps = [v1.Resize(10), v1.RandomApply([v1.Lambda(np.fliplr)], p=0), v1.ToTensor()]
+    text = gpuaug.DataLoader(Calls(sample), transform=v1.Compose(steps), num_workers=1).explain()
+    assert "Recorded in __getitem__, on sample[0]: CenterCrop, resize\n" in text
+    assert "Recorded from transform=: Resize, ToTensor\n" in text
+    assert "Run as they are, in the workers: flipud, Lambda(fliplr)\n" in text
+    line = sample.__code__.co_firstlineno + 2
+    assert f"numpy.median, at {__file__}:{line} (`return gpuaug.skimage" in text
 
 
 def test_explain_leaves_the_run_as_it_was():

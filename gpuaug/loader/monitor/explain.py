@@ -16,15 +16,20 @@ from gpuaug.loader.monitor.display import Text
 from gpuaug.loader.resume import randomness
 from gpuaug.loader.resume.order import generators_of
 from gpuaug.loader.workers.fetching import NO_ROW, Fetched, Fetcher, FetchRequest
+from gpuaug.loader.workers.reuse import ReuseGuard
 from gpuaug.plan.ops import ArrayForm, Barrier, Cast, Colour, Op, Present, Warp
 from gpuaug.plan.passes import COPY, SAMPLINGS, Programs
 from gpuaug.samples import nest
+from gpuaug.samples.calls import collecting_computed
+from gpuaug.samples.columns import Table
 from gpuaug.samples.jobs import Job, Results
 from gpuaug.samples.planning import Planner
-from gpuaug.samples.tracks import Track
+from gpuaug.samples.tracks import History, Track
 from gpuaug.storage.cache.settings import as_cache
 from gpuaug.storage.store import Store
+from gpuaug.transforms.base import Transform
 from gpuaug.transforms.containers import as_transform
+from gpuaug.translation.foreign import Foreign
 
 if TYPE_CHECKING:
     from gpuaug.loader import DataLoader
@@ -37,7 +42,9 @@ def explain(loader: DataLoader) -> Text:
     lines = [f"__getitem__ runs in {f'{workers} worker(s)' if workers else 'this process'}."]
     # Looking at a sample must not change the run.
     with randomness.preserved((randomness.GLOBAL_SOURCES | generators_of(loader)).values()):
-        fetched = _one_sample(loader)
+        with collecting_computed() as computed:
+            fetched = _one_sample(loader)
+        lines += [f"Pixels are computed there for: {each}" for each in dict.fromkeys(computed)]
         if fetched is None:
             lines.append("The dataset is empty.")
         elif not fetched.has_leaves:
@@ -60,7 +67,8 @@ def _candidates(loader: DataLoader) -> Iterator[Any]:
 
 def _one_sample(loader: DataLoader) -> Fetched | None:
     """The first sample that can be fetched."""
-    fetcher = Fetcher(loader._fetch_options()._replace(drop_last=False), [NO_ROW])
+    options = loader._fetch_options()._replace(drop_last=False, guard=ReuseGuard())
+    fetcher = Fetcher(options, [NO_ROW])
     fetched = None
     for index in _candidates(loader):
         fetched = fetcher.fetch(FetchRequest([index], b"explain/", is_spare=True))
@@ -81,17 +89,20 @@ def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
     # A cache decides who decodes. The loader's own must not count or keep this look.
     cache = as_cache(loader.cache)
     store = Store(cache and replace(cache, dir=None, disk=None), backend.device)
-    extend = None if loader.transform is None else as_transform(loader.transform)._extend
+    transform = None if loader.transform is None else as_transform(loader.transform)
     try:
         files = {key: store.request(*file).open() for key, file in table.files(0).items()}
         planner = Planner(table, [0], [fetched.keys[0]], [files])
-        jobs = {job.column: job for job in planner.jobs(extend, loader.dtype)}
+        jobs = {
+            job.column: job for job in planner.jobs(transform and transform._extend, loader.dtype)
+        }
     except Exception as error:
         raise failure_of(error, "a transform").error(index) from safe_cause(error)
     threads = loader._session.recorder.threads
     yield f"The {backend.name} backend runs on {backend.device}, with {threads} thread(s)."
-    if loader.transform is not None:
-        yield f"Transform: {loader.transform!r}"
+    if transform is not None:
+        yield f"Transform: {transform!r}"
+    yield from _steps(loader, table, transform)
     yield f"One draw for dataset[{index!r}]:"
     for column in table.leaves:
         for view in range(column.views or 1):
@@ -101,6 +112,42 @@ def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
             else:
                 yield f"  {name}: {type(column.leaf).__name__}, moved on the host"
     yield from (f"Note: {note}" for note in backend.notes)
+
+
+def _steps(loader: DataLoader, table: Table, transform: Transform | None) -> Iterator[str]:
+    places = {
+        f"in __getitem__, on {nest.describe(column.path)}": [*_recorded(column.leaf._history)]
+        for column in table.leaves
+    }
+    places["from transform="] = [*_parts(transform)] if transform else []
+    foreign = dict[str, None]()
+    for place, steps in places.items():
+        foreign |= {step.name: None for step in steps if isinstance(step, Foreign)}
+        if names := [_name(step) for step in steps if not isinstance(step, Foreign)]:
+            yield f"Recorded {place}: {', '.join(names)}"
+    if foreign:
+        where = "the workers" if loader.num_workers else "this process, which workers would relieve"
+        yield f"Run as they are, in {where}: {', '.join(foreign)}"
+
+
+def _recorded(history: History | None) -> Iterator[Any]:
+    if history is not None:
+        yield from _recorded(history.recording.inputs[history.position]._history)
+        yield from _parts(history.recording.step)
+
+
+def _parts(step: Any) -> Iterator[Any]:
+    """The steps in a container, or the step itself."""
+    body = getattr(step, "body", step)  # Albumentations' steps are a chance around one.
+    if hasattr(body, "transforms") and not isinstance(body, Foreign):
+        for part in body.transforms:
+            yield from _parts(part)
+    else:
+        yield body if isinstance(body, Foreign) else step
+
+
+def _name(step: Any) -> str:
+    return getattr(step, "name", None) or repr(step).partition("(")[0].strip("_")
 
 
 def _pixels(title: str, job: Job, track: Track, backend: Backend) -> Iterator[str]:
