@@ -10,47 +10,48 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.abc import MetaPathFinder
+from importlib.util import find_spec
 from types import FunctionType
 from typing import Any
 
 from torch.utils import data
 
-from gpuaug._errors import warn_once
-
+_MODULE = "accelerate.data_loader"
 _SHARDED = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "generator")
 
 
-class WatchedArgument:
-    """One that Accelerate copies and nobody else looks at, so it shows a call that was missed."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._owner, self._name = owner, name
-
-    def __get__(self, loader: Any, owner: type) -> Any:
-        if loader is None:
-            return self
-        session = getattr(loader, "_session", None)
-        if session and not session.pipelines and patch(self._owner):
-            warn_once(
-                "Accelerate was imported after this gpuaug.DataLoader was made, so a copy that it "
-                "makes now, as skip_first_batches does, is a plain torch loader with none of its "
-                "transforms. Import Accelerate first, or prepare() the loader."
-            )
-        return vars(loader)[self._name]
-
-    def __set__(self, loader: Any, value: Any) -> None:
-        vars(loader)[self._name] = value
-
-
-def patch(kind: type) -> bool:
-    """Act on loaders of this `kind`, if Accelerate has been imported. True if that is new."""
-    module, is_new = sys.modules.get("accelerate.data_loader"), False
+def patch(kind: type) -> None:
+    """Act on loaders of this `kind`: now, or as soon as Accelerate is imported."""
+    if (module := sys.modules.get(_MODULE)) is None:
+        if not any(type(finder) is _OnImport for finder in sys.meta_path):
+            sys.meta_path.insert(0, _OnImport(kind))
+        return
     for name, mend in [("prepare_data_loader", _prepared), ("skip_first_batches", _skipping)]:
         function = getattr(module, name, None)
         if function is not None and "_gpuaug" not in (function.__kwdefaults__ or ()):
             _wrap_in_place(function, kind, mend)
-            is_new = True
-    return is_new
+
+
+class _OnImport(MetaPathFinder):
+    """Waits for that one module, and then leaves. Importing it here would cost every user time."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != _MODULE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: Any) -> None:
+            execute(module)
+            patch(self._kind)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
 
 
 def _wrap_in_place(function: Any, kind: type, mend: Callable[..., Any]) -> None:

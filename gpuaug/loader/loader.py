@@ -43,7 +43,7 @@ class DataLoader(data.DataLoader[T_co]):
     It takes all of torch's arguments, with their meanings, and these:
 
     Args:
-        transform: Applied to each sample's leaves. A torchvision pipeline is translated.
+        transform: Applied to each sample's leaves. Another library's pipeline is translated.
         leaves: Marks entries of each sample by key or position, as in `{"annotation": Mask}`.
         batch_transform: Called on each finished batch, on the iterating thread.
         device: Where the pixels end up. "auto" is the current CUDA device, else MPS, else the CPU.
@@ -57,7 +57,6 @@ class DataLoader(data.DataLoader[T_co]):
     """
 
     sampler = lightning.WatchedSampler()  # type: ignore[assignment]
-    timeout = accelerate.WatchedArgument()  # type: ignore[assignment]
     _skipped_batches = 0
 
     def __init__(
@@ -128,12 +127,10 @@ class DataLoader(data.DataLoader[T_co]):
         as_cache(self.cache)
 
     def __iter__(self) -> Pass:
-        accelerate.patch(DataLoader)
         session = self._session
         for earlier in list(session.pipelines):
-            if (
-                earlier.has_raised or earlier.is_closed
-            ):  # In a notebook, its traceback would keep it for good.
+            # In a notebook, its traceback would keep it for good.
+            if earlier.has_raised or earlier.is_closed:
                 earlier.close()
         # Resuming at an epoch's end, Lightning may open a pass and drop it untouched.
         position = (session.loaded if session.is_under_lightning else None) or session.upcoming
@@ -200,9 +197,8 @@ class DataLoader(data.DataLoader[T_co]):
         batching = self.collate_fn, self._auto_collation, self.drop_last
         transform = None if self.transform is None else as_transform(self.transform)
         marker = transform if hasattr(transform, "_marked") else None
-        return FetchOptions(
-            self.dataset, self.leaves, *batching, transform is not None, self.on_error, marker
-        )
+        rest = transform is not None, self.on_error, marker, self._session.guard
+        return FetchOptions(self.dataset, self.leaves, *batching, *rest)
 
     def _before_next_pass(self) -> Position:
         upcoming = self._session.upcoming
@@ -253,7 +249,7 @@ class DataLoader(data.DataLoader[T_co]):
         return summarise(self._session.recorder, counters, len(self.skipped))
 
     def explain(self) -> str:
-        """Which backend and device run which steps, what was fused, and why anything fell back.
+        """Which steps are recorded, which run as they are and where, and what forced pixels.
 
         It fetches one sample in this process, and leaves the run as it was.
         """
@@ -279,12 +275,7 @@ class DataLoader(data.DataLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _session=Session(from_state(state["_session"], {})))
         self.memory_format = _CHOICES["memory_format"][state["memory_format"]]
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Accelerate asks this first, which covers its being imported after the loader was made."""
         accelerate.patch(DataLoader)
-        return False
 
 
 def _whole_number(name: str, value: Any) -> int:

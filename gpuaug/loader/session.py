@@ -17,6 +17,7 @@ from gpuaug.loader.monitor.recorder import Recorder
 from gpuaug.loader.rendering import thread_count
 from gpuaug.loader.resume.position import Position
 from gpuaug.loader.workers.pool import Pool, WorkerSetup
+from gpuaug.loader.workers.reuse import ReuseGuard
 from gpuaug.storage.store import Store
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Session:
         self.finished: Position | None = None
         self.pipelines: set[Pipeline] = set()
         self.skipped = SkippedSamples()
-        self.recorder = Recorder()
+        self.recorder, self.guard = Recorder(), ReuseGuard()
         self._backend: Backend | None = None
         self.store: Store | None = None
         self._opened_for: tuple[Any, ...] = ()

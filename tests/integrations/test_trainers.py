@@ -112,24 +112,22 @@ def test_accelerate_leaves_other_loaders_as_they_were(accelerator):
 
 
 IMPORTED_LATE = """
-import gpuaug
-loader = gpuaug.DataLoader([1], batch_transform=lambda batch: "transformed")
-import accelerate
-print(*accelerate.Accelerator(cpu=True).prepare(loader))
+import sys, gpuaug
+finders = set(sys.meta_path)
+loader = gpuaug.DataLoader([1, 2], batch_transform=lambda batch: f"transformed {batch.item()}")
+waiting = set(sys.meta_path) - finders
+assert "accelerate" not in sys.modules
+from accelerate import Accelerator, skip_first_batches
+print(*skip_first_batches(loader, 1), *Accelerator(cpu=True).prepare(loader), sep=",", end="")
+assert waiting.isdisjoint(sys.meta_path)
 """
 
 
 def test_accelerate_may_be_imported_after_the_loader_is_made():
     result = subprocess.run([sys.executable, "-c", IMPORTED_LATE], capture_output=True, text=True)
-    assert result.stdout.split() == ["transformed"]
+    assert result.stdout.split(",") == ["transformed 2", "transformed 1", "transformed 2"]
+    assert result.returncode == 0
     assert "GpuaugWarning" not in result.stderr
-
-
-def test_skipping_before_any_chance_to_see_accelerate_is_told_of():
-    program = IMPORTED_LATE.replace("print(", "accelerate.skip_first_batches(loader, 1)\nprint(")
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stdout.split() == ["transformed"]
-    assert "Import Accelerate first" in result.stderr
 
 
 def numbers(loader):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -13,14 +12,15 @@ import torch
 from torch.utils import data
 from torch.utils.data import graph_settings
 
-from gpuaug._errors import BadSample, Misuse, warn_once
+from gpuaug._errors import BadSample, Misuse
 from gpuaug._redaction import safe_cause
 from gpuaug.loader.failures import Failure, failure_of
+from gpuaug.loader.workers.reuse import ReuseGuard
 from gpuaug.plan.draws import enter_scope, nested_scope
 from gpuaug.plan.rows import in_tables, picked
 from gpuaug.samples import nest
 from gpuaug.samples.columns import Column, Marks, Table, marked
-from gpuaug.samples.sources import InMemory
+from gpuaug.samples.sources import InMemory, keeper
 
 NO_ROW = -1
 _IMMUTABLE = nest.SCALARS | set(np.sctypeDict.values())
@@ -38,6 +38,7 @@ class FetchOptions(NamedTuple):
     on_error: str
     marker: Any
     """The transform, if its `_marked(sample)` finds the leaves, as by Albumentations' keys."""
+    guard: ReuseGuard
 
     @property
     def has_own_collate(self) -> bool:
@@ -96,7 +97,7 @@ class Fetcher:
         self._is_iterable = isinstance(options.dataset, data.IterableDataset)
         self._stream: Iterator[Any] | None = None
         self._streamed = 0
-        self._watched: list[tuple[weakref.ref[np.ndarray], bytes]] = []
+        self._marks_late = options.has_transform or bool(options.leaves)
         self._getitems = _batch_getter(options.dataset) if options.is_batched else None
 
     def open(self) -> None:
@@ -107,9 +108,11 @@ class Fetcher:
     def close(self) -> None:
         """Let go of the stream, and so of whatever it has open."""
         self._stream = iter(())
+        self._options.guard.judge()
 
     def fetch(self, request: FetchRequest) -> Fetched:
-        began, fetched = perf_counter(), Fetched()
+        began, fetched, guard = perf_counter(), Fetched(), self._options.guard
+        keeping = keeper.set(guard.kept)
         try:
             with nested_scope(b"%b%d/fetch" % (request.key, request.start)):
                 values = (self._read_on if self._is_iterable else self._look_up)(request, fetched)
@@ -119,25 +122,18 @@ class Fetcher:
                     self._collate_unless_rendered(request, fetched, values)
                     for table in fetched.tables if self._worker is None else ():
                         _copy_plain_entries(table.nest)
-                    if self._worker is None:
-                        self._mind_reused_pixels(fetched.tables)
+                    guard.watch(_first_arrays(fetched.tables))
         except Exception as error:
             fetched = Fetched(error=error)
+        finally:
+            keeper.reset(keeping)
         self._at[0] = NO_ROW
         fetched.seconds = perf_counter() - began
         return fetched
 
-    def _mind_reused_pixels(self, tables: Sequence[Table]) -> None:
-        """Copying pixels is too costly, so one array of each column is watched for a batch."""
-        if any((now := held()) is not None and _glimpse(now) != was for held, was in self._watched):
-            warn_once(
-                "The dataset wrote to an array that an earlier sample's leaf still needs, so "
-                "samples get each other's pixels. Give the leaf a copy, as in "
-                "gpuaug.Image(array.copy())."
-            )
-        sources = (getattr(c.leaf, "_source", None) for table in tables for c in table.leaves)
-        arrays = (s.pixels for s in sources if type(s) is InMemory and s.pixels.flags.writeable)
-        self._watched = [(weakref.ref(array), _glimpse(array)) for array in arrays]
+    def _kept(self, sample: Any) -> Any:
+        guard = self._options.guard
+        return guard.with_kept_arrays(sample) if self._marks_late and guard.is_wary else sample
 
     def _look_up(self, request: FetchRequest, fetched: Fetched) -> Any:
         fetched.indices = request.indices
@@ -159,7 +155,7 @@ class Fetcher:
             at[0] = row
             enter_scope(keys[row])
             try:
-                values.append(get(index))
+                values.append(self._kept(get(index)))
             except Exception as error:
                 values.append(None)
                 fetched.failures[row] = failure_of(error, "__getitem__")
@@ -176,7 +172,7 @@ class Fetcher:
             self._at[0] = row
             enter_scope(key)
             try:
-                values.append(next(self._stream))
+                values.append(self._kept(next(self._stream)))
             except StopIteration:
                 self.close()
                 break
@@ -254,8 +250,9 @@ def _copy_plain_entries(column: Column) -> None:
         column.values = list(map(_copied, column.values))
 
 
-def _glimpse(pixels: np.ndarray) -> bytes:
-    return pixels[:: len(pixels) // 8 + 1, :: pixels.shape[1] // 8 + 1].tobytes()
+def _first_arrays(tables: Sequence[Table]) -> Iterator[np.ndarray]:
+    sources = (getattr(c.leaf, "_source", None) for table in tables for c in table.leaves)
+    return (s.pixels for s in sources if type(s) is InMemory and s.pixels.flags.writeable)
 
 
 def _copied(value: Any) -> Any:

@@ -282,7 +282,8 @@ def _serve(
             if (request := pipe.recv()) is None or state[STOP]:
                 break
             if request.batch is None:
-                fetchers.pop(request.stream, None)
+                if ended := fetchers.pop(request.stream, None):
+                    ended.close()
                 continue
             if request.stream not in fetchers:
                 fetchers[request.stream] = Fetcher(setup.options, state, request.pipe_seed, worker)
