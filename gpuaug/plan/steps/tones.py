@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpuaug._errors import Misuse
 from gpuaug._jit import inlined, kernel
-from gpuaug.plan.ops import Colour, PixelOp, Tonal
+from gpuaug.plan.ops import Colour, PixelOp, Tonal, per_channel
 from gpuaug.plan.steps import ONE, ZERO, beside, check_grey_or_rgb, clamped, flat, rescale
 
 _INVERSION = Colour((-1.0,), (1.0,))
@@ -168,9 +168,13 @@ class Levels(Tonal):
     offsets: ndarray
     by_mean: bool = False
 
+    def bind(self, channels: int, peak: int | None) -> PixelOp:
+        per_channel(self.offsets, channels, "A shift of levels")
+        return self
+
     def as_colours(self, channels: int) -> list[tuple[ndarray | bool, Colour]]:
         ends = np.hstack([self.offsets, self.scales + self.offsets])
-        fits = ((ends >= 0) & (ends <= 1)).all(1)
+        fits: ndarray = np.all((ends >= 0) & (ends <= 1), axis=1)
         return [] if self.by_mean else [(fits, Colour(self.scales, self.offsets))]
 
     def in_torch(self, pixels: Tensor) -> Tensor:

@@ -59,10 +59,8 @@ def _clamp(plan: Plan) -> Op:
 
 
 def _brightness_contrast(plan: Plan, step: Any) -> None:
-    scales, offsets = (
-        1 + _uniforms(plan, step.contrast_limit),
-        _uniforms(plan, step.brightness_limit),
-    )
+    scales = 1 + _uniforms(plan, step.contrast_limit)
+    offsets = _uniforms(plan, step.brightness_limit)
     if step.ensure_safe_range:
         rises = scales > 0
         offsets = offsets.clip(np.where(rises, 0, -np.inf), 1)
