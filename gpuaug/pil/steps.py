@@ -64,7 +64,7 @@ def _fill(plan: Plan, colour: Any) -> Fill:
     mode = mode_of(plan.tracks[0])
     if mode in ("1", "L", "P") and not isinstance(colour, str):  # A mask's fill may be any id.
         return forms.fill_of(plan, (float(np.ravel(colour)[0]),))
-    values = np.ravel(PIL.Image.new(mode, (1, 1), colour).getpixel((0, 0)))
+    values = np.ravel(np.asarray(PIL.Image.new(mode, (1, 1), colour)))
     return forms.fill_of(plan, tuple(values.astype(float).tolist()))
 
 

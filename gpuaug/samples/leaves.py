@@ -15,10 +15,10 @@ from gpuaug import codecs
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.fuse import Units, fuse_images, fuse_maps, peak_code
-from gpuaug.plan.ops import ArrayForm, Cast, Colour, Displace, Ops, Warp
+from gpuaug.plan.ops import ArrayForm, Displace, Warp
 from gpuaug.plan.passes import BILINEAR, Programs
 from gpuaug.samples import sources
-from gpuaug.samples.arrays import forms, formulas
+from gpuaug.samples.arrays import forms, formulas, marking
 from gpuaug.samples.arrays.arraylike import ArrayLike
 from gpuaug.samples.arrays.family import Pending
 from gpuaug.samples.arrays.formulas import Formula
@@ -316,79 +316,6 @@ class Image(ArrayLike, PixelLeaf):
         say_computed(pending.use)
         return self._holding(pending.formula(self._array()), self._form().axes)
 
-    def _as_labels(self, reading: Reading, scaled: bool) -> tuple[Any, Reading, Formula]:
-        """What a `Mask` is made from: a leaf or array, its reading, and what befalls its ids.
-
-        A mere conversion to [0, 1], as scikit-image makes, changes them only if `scaled`.
-        """
-        leaf, after = self._as_formula()
-        if leaf._is_inexact or (after.terms and reading.remap):
-            return self._computed("A Mask of an image after a change of its values"), reading, _SAME
-        shown: Any = leaf._grey if leaf._reading.mode == "L" else None
-        is_scaled = scaled and (leaf._floating or leaf._stands_in)
-        if not (after.terms or leaf._revalued or is_scaled):
-            return leaf, reading._replace(part=reading.part or shown), _SAME
-        track = leaf._track()
-        (weights, offset), dtype = leaf._value_map(track), forms.form_of(track).dtype
-        is_unchanged = not offset.any() and len(weights) == weights.shape[1]
-        if is_unchanged and len(weights) == 3 and np.allclose(weights[::-1], np.eye(3)):
-            weights, remap = np.eye(3), reading.remap
-            reading = reading._replace(remap=remap and tuple(map(_with_colour_reversed, remap)))
-            is_unchanged = reading.part is None
-        formula = _SAME
-        if is_unchanged and np.allclose(weights, np.eye(len(weights))):
-            shown = shown or (0 if after.terms and len(weights) == 1 else None)
-        elif len(weights) == 1 == np.count_nonzero(weights) and reading.part is None:
-            shown, gain = shown or int(weights.any(0).argmax()), weights.sum()
-            if not (np.isclose(gain, 1) and np.isclose(offset, 0)):
-                formula = formula.then(formulas.scaled, gain, offset[0])
-        else:
-            formula = None
-        if formula is None or (formula.terms and reading.remap):
-            say_computed("A Mask whose values were scaled or shifted")
-            return after(leaf._nearest_values(track, weights, offset)), reading, _SAME
-        if formula.terms or after.terms:
-            formula = after.after(formula.then(formulas.converted, dtype))
-            if reading.threshold is not None:
-                formula, reading = formula.then(np.greater, reading.threshold), _PLAIN_LABELS
-        are_indices = leaf._reading.part and track.sources[0].header.has_palette
-        return (
-            leaf,
-            reading._replace(part=reading.part or (None if are_indices else shown)),
-            formula,
-        )
-
-    def _value_map(self, track: Track) -> tuple[np.ndarray, np.ndarray]:
-        """The weights and offsets that its linear steps give the stored channels."""
-        ops: Ops = [(rows, op) for rows, op in track.ops if isinstance(op, Cast | Colour)]
-        if not any(type(op) is Colour or op.scale for _, op in ops):  # type: ignore[union-attr]
-            return np.eye(track.sources[0].channels), np.zeros(track.sources[0].channels)
-        weights, offset = self._fused(replace(track, ops=ops), "own").colour_map()
-        return weights, np.where(abs(offset) < 1e-8, 0, offset)
-
-    def _nearest_values(self, track: Track, weights: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        programs = fuse_maps(track.ops, track.start, _channels(track), 0, labels=True)
-        (stored,) = _job(programs, track, torch.float32, Results(1)).render_now()
-        values = formulas.scaled(stored.numpy().transpose(1, 2, 0) @ weights.T, 1, offset)
-        return values if forms.form_of(track).dtype.kind == "f" else values.astype(np.int64)
-
-    def _as_depth(self) -> Any:
-        """This leaf, unless its steps changed its values."""
-        leaf = self._copy()
-        if not leaf._is_inexact:
-            if not leaf._revalued:
-                return leaf
-            weights, offset = leaf._value_map(leaf._track())
-            is_square = len(weights) == weights.shape[1]
-            if is_square and np.allclose(weights, np.eye(len(weights))) and not offset.any():
-                return leaf
-        pixels = leaf._computed("Depth of an image after arithmetic")
-        return forms.channels_last(pixels, leaf._form().axes)
-
-
-def _with_colour_reversed(pair: tuple[Any, int]) -> tuple[Hashable, int]:
-    return pair[0][::-1] if isinstance(pair[0], tuple) else pair[0], pair[1]
-
 
 class Map(ArrayLike, PixelLeaf):
     """What masks and depth maps share. As an array, one is (H, W) however it is batched."""
@@ -510,7 +437,7 @@ class Mask(Map):
         if channel_axis is not None or (reading is _PLAIN_LABELS and self._are_planes(source)):
             reading = self._with_planes(source, reading, channel_axis)
         if isinstance(source, Image):
-            source, reading, formula = source._as_labels(reading, scaled)
+            source, reading, formula = marking.as_labels(source, reading, scaled)
         if not isinstance(source, PixelLeaf):
             self._read(source, reading)
             return
@@ -665,7 +592,7 @@ class Depth(Map):
         if interpolation not in _DEPTH_READINGS:
             raise Misuse(f"interpolation must be 'nearest' or 'bilinear', not {interpolation!r}.")
         self._fill, self._interpolation = float(fill), interpolation
-        source = source._as_depth() if isinstance(source, Image) else source
+        source = marking.as_depths(source) if isinstance(source, Image) else source
         if isinstance(source, PixelLeaf):
             self._take_over(source, _DEPTH_READINGS[interpolation])
         else:

@@ -56,8 +56,11 @@ def rerooted(history: History | None, root: Any) -> History | None:
     recording, position, _ = history
     inputs = list(recording.inputs)
     earlier = rerooted(inputs[position]._history, root)
+    # A step may draw by what its mask holds, so it must still see the one that the others follow.
+    if inputs[position]._kind == "map" and getattr(recording.step, "_is_costly", False):
+        inputs, position = [*inputs, None], len(inputs)
     inputs[position] = root if earlier is None else root._with_history(earlier)
-    return history._replace(recording=Recording(recording.step, recording.key, tuple(inputs)))
+    return History(Recording(recording.step, recording.key, tuple(inputs)), position, history.view)
 
 
 def is_costly(history: History | None) -> bool:

@@ -34,7 +34,7 @@ def gaussian(
     out: Any = None,
 ) -> Any:
     """A Gaussian blur, as floats. With no `channel_axis` it blurs across the channels too."""
-    if not np.isscalar(sigma) or float(np.real(sigma)) < 0 or mode not in _EDGES or out is not None:
+    if np.ndim(sigma) or sigma < 0 or mode not in _EDGES or out is not None:
         raise NotRecordable("that sigma, mode or out")
     is_turned = steps.as_image(image)._rearranged and image._form().axes[:2] != "HW"
     if is_turned or channel_axis not in (None, -1, 2):

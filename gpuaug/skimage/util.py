@@ -45,5 +45,5 @@ def _img_as_float(plan: Plan) -> None:
 def _img_as_ubyte(plan: Plan) -> None:
     if current_form(plan).dtype != np.uint8:
         form = steps.as_float(plan)
-        in_levels = {"gain": form.gain * 255, "shift": form.shift * 255}
+        in_levels: Any = {"gain": form.gain * 255, "shift": form.shift * 255}
         plan.add(Cast(255, scale=True), form._replace(dtype=np.dtype(np.uint8), **in_levels))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from numpy import ndarray
@@ -12,7 +14,7 @@ from gpuaug.plan.ops import PixelOp
 from gpuaug.plan.steps import beside
 
 STATISTICS = ("min", "max", "mean", "std")
-_IN_TORCH = torch.amin, torch.amax, torch.mean, lambda *given: torch.std(*given[:2], False, True)
+_IN_TORCH: Any = torch.amin, torch.amax, torch.mean, partial(torch.std, correction=0)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Standardize(PixelOp):
     def in_torch(self, pixels: Tensor) -> Tensor:
         weights = beside(pixels, self.weights.reshape(-1, 10)).unflatten(1, (2, 5)).unbind(2)
         sums, axes = weights[-1][:, :, None], (2, 3) if self.by_channel else (1, 2, 3)
-        for at in self.weights.any((0, 1))[:-1].nonzero()[0]:
-            sums = sums + weights[at][:, :, None] * _IN_TORCH[at](pixels, axes, True)[:, None]
+        for at, statistic in enumerate(_IN_TORCH):
+            if self.weights[..., at].any():
+                found = statistic(pixels, axes, keepdim=True)
+                sums = sums + weights[at][:, :, None] * found[:, None]
         return (pixels - sums[:, 0]).div_(sums[:, 1])

@@ -77,7 +77,7 @@ def assigned(values: ndarray, where: ndarray, new: Any) -> ndarray:
     return values
 
 
-def scaled(values: ndarray, gain: float, shift: float) -> ndarray:
+def scaled(values: ndarray, gain: float, shift: float | ndarray) -> ndarray:
     """Rounding must not turn a whole 7 into 6.9999995, which a cast would make 6."""
     values = values * gain + shift
     return np.where(abs(values - (whole := np.rint(values))) < 1e-4, whole, values)
