@@ -1,10 +1,11 @@
 """Decode and augment images on the GPU, behind PyTorch's DataLoader interface.
 
-The names here and in `gpuaug.transforms`, `gpuaug.skimage` and `gpuaug.datasets` are public.
-Every other module is private.
+The names here are public, with those in `transforms`, `datasets`, `skimage`, `pil` and `cv2`. Every
+other module is private.
 """
 
-from gpuaug import datasets, skimage, transforms
+from gpuaug import cv2 as cv2  # Not in `__all__`, where it would hide the user's own.
+from gpuaug import datasets, pil, skimage, transforms
 from gpuaug._errors import GpuaugWarning, SampleError, StallError
 from gpuaug.codecs.limits import limits
 from gpuaug.datasets.tiles import Stitcher
@@ -39,6 +40,7 @@ __all__ = [
     "diagnose",
     "limits",
     "pad_collate",
+    "pil",
     "preview",
     "profile",
     "rng",

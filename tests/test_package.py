@@ -28,6 +28,7 @@ def test_import_is_light():
     """
     cuda_is_up, *modules = run(sys.executable, "-c", code).split()
     heavy = {"nvidia", "kornia", "numba", "triton", "torchvision", "matplotlib", "imagecodecs"}
+    heavy |= {"albumentations", "cv2", "skimage", "timm", "transformers"}
     assert cuda_is_up == "False"
     assert {module.partition(".")[0] for module in modules} & heavy == set()
 

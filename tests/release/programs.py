@@ -22,7 +22,9 @@ from tests.release.samples import (
     picture,
     scene,
     segmented,
+    with_boxes,
     with_points,
+    with_rotated_boxes,
 )
 from tests.release.summaries import LEVELS, rows_of
 
@@ -168,6 +170,12 @@ CASES = [
         10,
     ),
     Case(CROP, "on groups", grouped),
+    Fixed(T.PadToSize((60, 70), fill=50), make=scene),
+    Geometry(T.RandomCrop((16, 24), max_class_share=0.4), "with a class share"),
+    Case(T.RandomAffine(30, scale=(1, 1.5)), "of rotated boxes", with_rotated_boxes),
+    Policy(T.AugMix(), count=12),
+    Fixed(T.FiveCrop(24), make=with_points),
+    Fixed(T.TenCrop(24), make=with_points),
 ]
 
 MIXUP, CUTMIX = T.MixUp(alpha=0.8, num_classes=4), T.CutMix(num_classes=4)
@@ -179,6 +187,10 @@ MIXERS = [
     Case(T.Compose([MIXUP, CUTMIX]), "of mixers", labelled),
     Case(T.RandomChoice([MIXUP, CUTMIX]), "of mixers", labelled, 16),
     Case(T.RandomApply([CUTMIX]), "of mixers", labelled, 16),
+    Case(T.Mosaic(scale=(0.5, 1.5), fill=114), "rescaled", scene),
+    Case(T.MixUp(alpha=32, p=0.5), "of boxes", with_boxes),
+    Case(T.CutMix(num_classes=4, p=0.5, label_smoothing=0.1), "smoothed", labelled),
+    Case(T.Compose([T.Mosaic(), T.RandomAffine(10, fill=114), JITTER]), "after a mixer", scene),
 ]
 
 

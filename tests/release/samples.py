@@ -8,6 +8,7 @@ import torch
 import gpuaug
 
 SIZES = (48, 64), (57, 45), (52, 52)
+_OF_DETECTION = "image", "boxes", "labels"
 
 
 def fixed_bytes(name, *shape):
@@ -51,6 +52,17 @@ def scene(index, size):
         "labels": [1, 2],
         "area": [100.0, 500.0],
         "points": gpuaug.Keypoints([[11.3, 17.9, 1], [37.7, 29.2, 2]], flip_pairs=[(0, 1)]),
+    }
+
+
+def with_boxes(index, size):
+    return {key: value for key, value in scene(index, size).items() if key in _OF_DETECTION}
+
+
+def with_rotated_boxes(index, size):
+    rows = [[20.3, 18.1, 12.6, 7.7, 25.0], [38.2, 34.4, 11.9, 9.3, -70.0]]
+    return picture(index, size) | {
+        "boxes": gpuaug.Boxes(rows, format="cxcywhr", min_visibility=0.3)
     }
 
 

@@ -62,7 +62,7 @@ def _exported(prefix, module):
     names = getattr(module, "__all__", None) or [
         name for name in sys.modules[module.__package__].__all__ if hasattr(module, name)
     ]
-    for name in [*names, *(["__version__"] if module is gpuaug else [])]:
+    for name in [*names, *(["__version__", "cv2"] if module is gpuaug else [])]:
         yield f"{prefix}.{name}", (value := getattr(module, name))
         if inspect.ismodule(value):
             yield from _exported(f"{prefix}.{name}", value)
