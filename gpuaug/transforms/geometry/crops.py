@@ -94,9 +94,8 @@ class RandomCrop(Transform):
                     "RandomCrop's max_class_share needs class ids. Give it a gpuaug.Mask together "
                     "with the image."
                 )
-            rows = rows[np.array(list(map(_largest_share, masks))) > most]
-            # A window that fills its canvas has no other place.
-            rows = rows[(plan.sizes > sizes).any(1)[rows]]
+            can_move = (plan.sizes > sizes)[rows].any(1)
+            rows = rows[can_move & (np.array(list(map(_largest_share, masks))) > most)]
             if not len(rows):
                 break
             corners[rows] = warps.anywhere(plan.where(rows), sizes[rows])
