@@ -240,9 +240,6 @@ def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
         return np.concatenate([start, start + boxes[:, 2:]], axis=1)
 
 
-_to_corners = to_corners
-
-
 def from_corners(corners: np.ndarray, format: str) -> np.ndarray:
     if format in ("xyxy", "xyxyxyxy"):
         return corners

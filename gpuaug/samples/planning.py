@@ -237,6 +237,10 @@ class _SomeChannels(InMemory):
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         patch = self._whole.patch(window)
-        if isinstance(pixels := patch.pixels, ndarray):
-            return patch._replace(pixels=pixels.take(self._picks, 2))
-        return patch._replace(pixels=pixels.index_select(2, _beside(pixels, self._picks)))
+        if isinstance(pixels := patch.pixels, torch.Tensor):
+            return patch._replace(pixels=pixels.index_select(2, _beside(pixels, self._picks)))
+        # Each is many times quicker on its own layout. A finished batch's masks are planes.
+        kept = (
+            pixels.take(self._picks, 2) if pixels.flags.c_contiguous else pixels[..., self._picks]
+        )
+        return patch._replace(pixels=kept)

@@ -78,7 +78,7 @@ def test_each_sample_draws_its_own_and_the_seed_decides():
 )
 @pytest.mark.parametrize("step", [T.Pad(2, fill=114), T.Mosaic(scale=0.2, fill=114)])
 def test_a_fill_is_in_the_units_that_transform_left(backend, options, grey, step):
-    samples = [gpuaug.Image(waves(*SIZE))] * 2
+    samples = [gpuaug.Image(waves(16, 16))] * 2
     plain = load(samples, backend=backend, **options)
     images = load(samples, backend=backend, batch_transform=T.Compose([OFF, step]), **options)
     assert (images.dtype, images.stride(1) == 1) == (plain.dtype, plain.stride(1) == 1)

@@ -159,6 +159,15 @@ def _in_triton(parts: Parts, windows: np.ndarray, shares: np.ndarray) -> dict[Pa
         return {}
 
 
+def _blended(images: torch.Tensor, shares: np.ndarray) -> torch.Tensor:
+    """Each image with a share of the one before. One at a time, they stay in the CPU's cache."""
+    result, wide = images.clone(), torch.promote_types(images.dtype, torch.float32)
+    for row in shares.nonzero()[0].tolist():
+        blend = images[row].to(wide).lerp(images[row - 1].to(wide), float(shares[row]))
+        result[row] = blend if images.is_floating_point() else blend.round_()
+    return result
+
+
 def _pairs(own_shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(own_shares))
     return np.stack([rows, np.roll(rows, 1)], 1), np.stack([own_shares, 1 - own_shares], 1)
@@ -182,11 +191,7 @@ class MixUp(_Pairing):
         own = self._own_shares(parts.count, generator)
         everywhere = np.tile([0, 0, *[2**30] * 2], (parts.count, 1))
         changed = _in_triton(parts, everywhere, 1 - own)
-        for path, images in () if changed else parts.images.items():
-            other = upload(1 - own, np.float32, images.device).view(-1, 1, 1, 1)
-            values = images.float() if images.dtype.itemsize < 4 else images
-            blend = torch.lerp(values, values.roll(1, 0), other.to(values.dtype))
-            changed[path] = (blend if images.is_floating_point() else blend.round_()).to(images)
+        changed = changed or {path: _blended(x, 1 - own) for path, x in parts.images.items()}
         sources, shares = _pairs(own)
         gains = (own < 1) & (parts.count > 1)
         members = [pair[: 1 + gain] for pair, gain in zip(sources.tolist(), gains, strict=True)]

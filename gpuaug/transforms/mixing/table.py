@@ -212,10 +212,10 @@ def transformed(batch: Any, step: Transform) -> Any:
     if step._view_count():
         raise Misuse("Views cannot be part of batch_transform=. Put it in transform=.")
     parts = Parts(batch, None, "batch_transform")
-    if step._is_costly:  # It will read the pixels on the host, through a stream of our own.
+    leaves = dense_leaves(parts) | object_leaves(parts)
+    if step._is_costly:  # It may read the pixels on the host, through a stream of our own.
         for event in queued_work(parts.first_images.device):
             event.synchronize()
-    leaves = dense_leaves(parts) | object_leaves(parts)
     table = BatchTable(parts, leaves, range(parts.count), step._extend, next_key())
     strays = [p for p, x in parts.rest.items() if note_of(x, LOOK) or batches.is_tv_tensor(x)]
     for path in (*strays, *parts.geometries) if table.may_move else ():
