@@ -31,9 +31,10 @@ def main(root: str, size: int = 640, epochs: int = 3, plain_epochs: int = 1) -> 
         if epoch == epochs - plain_epochs:  # End on pictures like those that the model will meet.
             mosaic.p = mixup.p = 0
         boxes = 0
-        for images, targets in loader:
-            boxes += sum(map(len, targets["boxes"]))  # Your training step goes here.
-        gpuaug.show((images, targets), classes=dataset.classes).save(f"out/yolo-{epoch}.png")
+        for batch in loader:
+            _images, targets = batch  # Your training step goes here.
+            boxes += sum(map(len, targets["boxes"]))
+        gpuaug.show(batch, classes=dataset.classes).save(f"out/yolo-{epoch}.png")
         print(f"epoch {epoch}: {boxes} boxes; its last batch is out/yolo-{epoch}.png")
 
 

@@ -26,10 +26,10 @@ def corners_of(boxes: ndarray, centred: bool) -> ndarray:
 def with_angles(boxes: ndarray, centred: bool) -> ndarray:
     """The inverse of `corners_of`."""
     corners = _corners(boxes)
-    first, second, third, _ = np.where(points.areas(_planes(corners)) < 0, corners[::-1], corners)
-    point = (first + third) / 2 if centred else first
-    sides, degrees = abs(np.array([second - first, third - second])), np.angle(second - first, True)
-    return np.column_stack([point.real, point.imag, *sides, 0 - degrees])
+    corners = np.where(points.areas(_planes(corners)) < -TINY, corners[::-1], corners)
+    point = (corners[0] + corners[2]) / 2 if centred else corners[0]
+    sides, degrees = abs(np.diff(corners[:3], axis=0)), np.angle(_along(corners).conj(), deg=True)
+    return np.column_stack([point.real, point.imag, *sides, degrees + 0.0])
 
 
 def move_rotated_boxes(
@@ -82,12 +82,18 @@ def _trimmed(corners: ndarray, canvas: ndarray) -> tuple[ndarray, ndarray]:
     crossing = ((planes < -TINY) | (planes > canvas[:, None] + TINY)).any((0, 1))
     is_flat = abs(points.areas(planes)) < TINY
     (x, y), visible = points.clipped(planes, canvas, is_flat, np.zeros_like(is_flat))
-    along = np.exp(1j * np.angle(corners[1] - corners[0]))
+    along = _along(corners)
     turned = (x + 1j * y) / along
     square = np.where(points.areas(planes) < 0, _UNIT_SQUARE[::-1], _UNIT_SQUARE)
     across = turned.real.min(0) + square.real * np.ptp(turned.real, 0)
     down = turned.imag.min(0) + square.imag * np.ptp(turned.imag, 0)
     return np.where(crossing, along * (across + 1j * down), corners), visible
+
+
+def _along(corners: ndarray) -> ndarray:
+    """The direction of each width, which for a box with none is square to its height."""
+    width, height = corners[1] - corners[0], corners[3] - corners[0]
+    return np.exp(1j * np.angle(np.where(abs(width) > TINY, width, -1j * height)))
 
 
 def _corners(boxes: ndarray) -> ndarray:

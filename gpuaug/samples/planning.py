@@ -38,7 +38,7 @@ class Planner:
     ) -> None:
         self._table, self._positions, self._keys = table, positions, keys
         self._rows, self._resolver = picked(table.rows, positions), Resolver(files)
-        self.tracks: dict[tuple[Any, int], Track] = {}
+        self.tracks: dict[Any, Track] = {}
         """Where each column's leaves have come to, for each of their views."""
 
     def jobs(self, transform: Callable[[Plan], None] | None, dtype: torch.dtype) -> list[Job]:

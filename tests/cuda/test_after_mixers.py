@@ -18,9 +18,9 @@ def test_the_recipe_stays_on_the_card(backend_name, no_hidden_waits, card):
         last.insert(0, T.MixUp())
     steps = T.Compose([T.Mosaic(scale=(0.6, 1.4)), TURN, T.ColorJitter(0.3), *last])
     options = {"batch_transform": steps, "seed": 0}
-    with gpuaug.DataLoader(samples, 3, backend=backend_name, **options) as loader:
-        with no_hidden_waits():
-            (found,) = loader
+    loader = gpuaug.DataLoader(samples, 3, backend=backend_name, **options)
+    with loader, no_hidden_waits():
+        (found,) = loader
     assert all(tensor.is_cuda for tensor in (found["image"], *found["masks"]))
     expected = load(samples, **options)
     assert_close(found.pop("image").cpu(), expected.pop("image"), atol=1e-3, rtol=0)

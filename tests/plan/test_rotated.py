@@ -143,6 +143,18 @@ def test_the_area_of_a_rotated_box_follows_what_is_left():
     assert target["area"][0].tolist() == pytest.approx([200])
 
 
+def test_upright_boxes_and_lines_keep_their_angles():
+    rows = [[30, 20, 0, 10, 30], [30, 20, 8, 0, -70], [98, 40, 6, 10, 90], [2, 40, 10, 6, 0]]
+    _, (found,) = load([(IMAGE, gpuaug.Boxes(rows, format="cxcywhr"))], T.Resize((160, 200)))
+    expected = [
+        [60, 40, 0, 20, 30],
+        [60, 40, 16, 0, -70],
+        [193, 80, 12, 14, 90],
+        [7, 80, 14, 12, 0],
+    ]
+    assert_close(found, torch.tensor(expected).float())
+
+
 def test_samples_with_no_rotated_box_batch_with_the_others():
     samples = [(IMAGE, gpuaug.Boxes(rows, format="xywhr")) for rows in ([], [[5, 9, 4, 2, 10]])]
     for some in (samples, samples[:1]):

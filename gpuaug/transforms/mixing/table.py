@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuaug._errors import Misuse, warn_once
-from gpuaug.codecs.types import Header, Patch, Window
+from gpuaug.codecs.types import Patch, Window
 from gpuaug.device import queued_work
 from gpuaug.plan.draws import next_key
 from gpuaug.plan.ops import Cast, Colour, Displace, PixelOp, Tonal, Warp
@@ -46,9 +46,8 @@ class _Row(InMemory):
         if planes.dtype in (torch.bool, torch.bfloat16):
             planes = planes.view(torch.uint8) if planes.dtype == torch.bool else planes.float()
         pixels: Any = planes.detach().as_subclass(Tensor).permute(1, 2, 0)
+        super().__init__(np.broadcast_to(dtype(0), pixels.shape), "<tensor>")
         self.pixels = as_array(pixels) if pixels.is_cpu else pixels
-        self.name, self.dtype, self.channels = "<tensor>", np.dtype(dtype), len(planes)
-        self.header = Header("array", *planes.shape[1:], self.channels, self.dtype)  # type: ignore[arg-type]
 
     def patch(self, window: Window | None = None, reduce: int = 1) -> Patch:
         # Ids go back into the type that they came from, so the device need not be asked for them.
@@ -130,7 +129,7 @@ class BatchTable:
         self,
         parts: Parts,
         leaves: Mapping[Path, list[Any]],
-        sources: Sequence[int],
+        sources: Sequence[int] | np.ndarray,
         extend: Callable[[Plan], None],
         key: bytes = b"",
     ) -> None:
