@@ -216,6 +216,7 @@ class Table:
         return Column(path, values)
 
     def _leaves(self, leaves: Sequence[Any], path: Path, group: int) -> Column:
+        leaves = leaves[0]._matched(leaves)
         column = Column(path, [leaf if leaf._family is None else leaf._copy() for leaf in leaves])
         # Views made in __getitem__ are groups of their own.
         view, *_ = common([leaf._place() for leaf in leaves])

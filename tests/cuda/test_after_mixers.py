@@ -14,7 +14,10 @@ pytestmark = pytest.mark.gpu
 def test_the_recipe_stays_on_the_card(backend_name, no_hidden_waits, card):
     samples, last = SCENES, [NORMALIZE]
     if backend_name == "kornia":  # MixUp takes no maps, which the other backends try.
-        samples = [{k: v for k, v in each.items() if k not in ("ids", "depth")} for each in SCENES]
+        samples = [
+            {k: v for k, v in each.items() if k not in ("ids", "planes", "depth")}
+            for each in SCENES
+        ]
         last.insert(0, T.MixUp())
     steps = T.Compose([T.Mosaic(scale=(0.6, 1.4)), TURN, T.ColorJitter(0.3), *last])
     options = {"batch_transform": steps, "seed": 0}

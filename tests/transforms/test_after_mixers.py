@@ -27,6 +27,7 @@ def scene(number):
     return {
         "image": gpuaug.Image(np.roll(waves(*SIZE), 5 * number, 1)),
         "ids": gpuaug.Mask(blocks(*SIZE), fill=255, dtype=torch.int32),
+        "planes": gpuaug.Mask(masks, channel_axis=0, dtype=torch.bool),
         "depth": gpuaug.Depth(blocks(*SIZE) / 2, fill=-1, interpolation="nearest"),
         "boxes": gpuaug.Boxes(np.array([[2, 1, 9, 7], [20, 15, 50, 35]])[:count]),
         "labels": [7, 8][:count],
