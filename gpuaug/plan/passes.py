@@ -147,6 +147,12 @@ class Passes:
         """Which have no perspective, in their own matrix or in a border's."""
         return ~np.logical_or(is_tilted(self.matrix), is_tilted(self.borders[0]).any(1))
 
+    def only_copies(self) -> ndarray:
+        """Which give their window as it is, as those between two steps mostly do."""
+        is_still = (self.sampling == COPY) & (self.filter == NO_FILTER) & (self.step == 1).all(-1)
+        is_same = ((abs(self.scale - 1) < 1e-9) & (self.offset == 0)).all(-1) & (self.mixed == 0)
+        return is_still & is_same & (self.border_count == 0)
+
     def write_to(self, at: Any, addresses: Any, strides: Sequence[int]) -> None:
         """Point the passes `at` at (C, H, W) outputs with these strides, in bytes."""
         self.values[at, TARGET + ADDRESS] = addresses

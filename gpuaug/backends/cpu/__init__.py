@@ -172,8 +172,13 @@ def render(job: Job) -> None:
 def _render_row(job: Job, position: int, last: ndarray, dtype: np.dtype | None) -> None:
     programs, pixels = job.programs, job.sources[position]
     held: tuple[ndarray, ...] = ()
-    for values in programs.passes.values[position, : programs.counts[position] - 1, None]:
-        planes = _into_new_planes(values, pixels, programs.labels)
+    passes, spare = programs.passes[position, : programs.counts[position] - 1], None
+    for values, only_copies in zip(passes.values[:, None], passes.only_copies(), strict=True):
+        shape = (*values[0, TARGET + 1 : TARGET + 4],)
+        if spare is not None and only_copies and pixels.shape == shape:
+            planes = np.ascontiguousarray(spare)
+        else:
+            planes = _into_new_planes(values, pixels, programs.labels)
         then, row = map(int, values[0, THEN : THEN_ROW + 1].tolist())
         if then >= 0:
             step = programs.steps[then]
@@ -182,7 +187,8 @@ def _render_row(job: Job, position: int, last: ndarray, dtype: np.dtype | None) 
             elif (result := step.on_host(planes, row)) is None:
                 result = take(step, [row]).in_torch(torch.from_numpy(planes)[None])[0].numpy()
             planes = result
-        pixels = planes.transpose(1, 2, 0)
+        # The next step may overwrite these planes, unless a mixture still holds them.
+        pixels, spare = planes.transpose(1, 2, 0), None if held else planes
     if dtype is None:
         planes = _into_new_planes(last, pixels, programs.labels)
         write(job, job.rows[position : position + 1], torch.from_numpy(planes)[None])
