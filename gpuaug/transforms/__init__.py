@@ -1,5 +1,8 @@
 """torchvision v2's transforms, recorded per sample and run a batch at a time."""
 
+from typing import Any as _Any
+
+from gpuaug.transforms import functional as functional
 from gpuaug.transforms.arguments import InterpolationMode
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.colour.adjustments import (
@@ -28,6 +31,7 @@ from gpuaug.transforms.colour.values import (
     ToTensor,
 )
 from gpuaug.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
+from gpuaug.transforms.functional import dispatch as _dispatch
 from gpuaug.transforms.geometry.affine import (
     ElasticTransform,
     Geometric,
@@ -129,3 +133,18 @@ __all__ = [
     "TrivialAugmentWide",
     "Views",
 ]
+
+for _kind in (
+    ColorJitter, ElasticTransform, GaussianBlur, RandomAffine, RandomCrop, RandomErasing,
+    RandomPerspective, RandomResizedCrop, RandomRotation,
+):  # fmt: skip
+    _kind.get_params = _dispatch.get_params_of(_kind.__name__)  # type: ignore[attr-defined]
+
+
+def __getattr__(name: str) -> _Any:
+    """torchvision's other classes, which a container translates, and helpers for your own."""
+    if name == "_setup_size":
+        return _dispatch.CLASSES_V1.real(name, name)
+    if name[0].isupper() or name.startswith(("_utils", "query_", "has_a", "get_")):
+        return _dispatch.CLASSES_V2.real(name, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

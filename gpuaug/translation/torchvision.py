@@ -6,16 +6,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gpuaug import transforms as ours
 from gpuaug._errors import warn_once
-from gpuaug.plan.ops import Cast, ClipBoxes, Present
-from gpuaug.samples.annotations import Boxes
-from gpuaug.samples.columns import CLIPPED_ANYWAY
-from gpuaug.samples.tracks import Plan
+from gpuaug.plan.ops import Cast, ClipBoxes, DropSmallBoxes, Present
+from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
+from gpuaug.samples.columns import CLIPPED_ANYWAY, Column, Table
+from gpuaug.samples.leaves import Masks
+from gpuaug.samples.planning import _kept
+from gpuaug.samples.sources import InMemory
+from gpuaug.samples.tracks import Plan, rerooted
 from gpuaug.transforms.base import Transform
 from gpuaug.translation.libraries import Fixed, Untranslatable
 
-_CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+_CONTAINERS = ("RandomApply", "RandomChoice", "RandomOrder")
 # Where torchvision keeps an argument under another name, or in another form.
 _STORED_OTHERWISE: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("CutMix", "labels_getter"): lambda step: _labels_getter(step),
@@ -91,9 +96,49 @@ class _ConvertBoxes(Transform):
                 track.leaves[row] = track.leaves[row]._in_format(self.format)
 
 
+class _Pipeline(ours.Compose):
+    """Called in `__getitem__`, it gives back boxes that came as tv_tensors as real ones."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        table = Table([super().__call__(*inputs)], [0], implicit=False, recording=True)
+        real: dict[Column, Any] = {}
+        for column in table.leaves:
+            if isinstance(column.leaf, Boxes) and column.leaf._canvas:
+                real |= _real_boxes(column)
+        return table.nest.sample(0, lambda column: real.get(column, column.values[0]))
+
+
+def _real_boxes(column: Column) -> dict[Column, Any]:
+    """As in torchvision, a box that is lost has no size, until it is sanitized with its fields."""
+    from torchvision.tv_tensors import BoundingBoxes
+
+    track = column.leaf._track()
+    moved, rows, real = MovedBoxes(track), slice(None), {}
+    (boxes,) = track.leaf._as_given(moved, track.sizes)
+    boxes[~moved.keep] = 0
+    if any(type(op) is DropSmallBoxes for _, op in track.ops):
+        column.adopt_labels()
+        rows, picks = moved.keep, track.leaf._rows_of(moved.keep)
+        real = {field: _picked(field.values[0], picks) for _, field in column.fields}
+    options = {"format": track.leaf._format, "canvas_size": tuple(track.sizes[0].tolist())}
+    return {**real, column: BoundingBoxes(boxes[rows], **options)}
+
+
+def _picked(field: Any, picks: np.ndarray) -> Any:
+    if not isinstance(field, Masks | Keypoints):
+        return _kept(field, picks)
+    root: Any = field._with_history(None)
+    if isinstance(field, Masks):
+        root._source = InMemory(root._source.pixels.take(picks, 2), root._source.name)
+    else:
+        root._points = root._points[picks]
+    return root._with_history(rerooted(field._history, root))
+
+
 STEPS: dict[str, Callable[[Any], Transform]] = {
     # torchvision's Lambda may move pixels, which gpuaug's must not.
     **dict.fromkeys(set(ours.__all__) - {"Lambda", "Transform"}, _namesake),
+    "Compose": lambda step: _Pipeline(step.transforms),
     "Sequential": ours.Compose,
     "ClampBoundingBoxes": lambda step: Fixed(ClipBoxes()),
     "ConvertBoundingBoxFormat": lambda step: _ConvertBoxes(step.format),

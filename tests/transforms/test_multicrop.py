@@ -27,3 +27,10 @@ def test_the_crops_and_their_order_are_torchvisions(module, name, arguments):
 def test_an_image_that_is_too_small_is_named():
     with pytest.raises(gpuaug.SampleError, match=r"\(41, 41\) are larger.*\(40, 52\)"):
         load([picture()], T.FiveCrop(41))
+
+
+@pytest.mark.parametrize("module", [v1, T])
+def test_the_usual_lambda_is_told_what_to_do(module):
+    stack = module.Lambda(lambda crops: torch.stack([module.ToTensor()(c) for c in crops]))
+    with pytest.raises(TypeError, match=r"ToTensor.*torch.stack\(crops, 1\)"):
+        gpuaug.translate(module.Compose([module.TenCrop(8), stack]))

@@ -34,14 +34,18 @@ class GaussianBlur(Transform):
         self.sigma = _one_or_two("sigma", sigma)
 
     def _extend(self, plan: Plan) -> None:
-        width, height = self.kernel_size
-        if (plan.sizes <= (height // 2, width // 2)).any():
-            raise BadSample(
-                f"GaussianBlur's kernel_size {self.kernel_size} is too large for the image, which "
-                f"is {plan.size} (height, width) at that step. Resize first, or use a smaller one.",
-                plan.source,
-            )
-        plan.add(Blur(width, height, plan.uniform(*self.sigma)))
+        blur(plan, self.kernel_size, plan.uniform(*self.sigma))
+
+
+def blur(plan: Plan, kernel_size: tuple[int, int], sigmas: np.ndarray) -> None:
+    width, height = kernel_size
+    if (plan.sizes <= (height // 2, width // 2)).any():
+        raise BadSample(
+            f"GaussianBlur's kernel_size {kernel_size} is too large for the image, which is "
+            f"{plan.size} (height, width) at that step. Resize first, or use a smaller one.",
+            plan.source,
+        )
+    plan.add(Blur(width, height, sigmas))
 
 
 class GaussianNoise(Transform):

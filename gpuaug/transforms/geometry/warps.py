@@ -10,6 +10,7 @@ from numpy import ndarray
 from gpuaug._errors import BadSample
 from gpuaug.plan import geometry
 from gpuaug.plan.ops import Edge, Fill, Filter, Interpolation, Warp
+from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.samples.tracks import Plan
 
 Sampling = tuple[Interpolation, Filter | None]
@@ -25,6 +26,28 @@ def resize(plan: Plan, sizes: Any, sampling: Sampling) -> None:
     changes = np.logical_or(*(sizes != before).T)
     backward = geometry.scaling(len(plan), (before / sizes)[:, ::-1])
     plan.where(changes).add(Warp(backward[changes], sizes[changes], *sampling))
+
+
+def resize_as_pillow(
+    plan: Plan, sizes: ndarray, sampling: Sampling, boxes: ndarray | None = None
+) -> None:
+    """Of the fractional xyxy `boxes`, or the whole. Nearest sampling breaks ties Pillow's way."""
+    extents, is_nearest = sizes[:, ::-1], sampling[0] == "nearest"
+    if boxes is None and not is_nearest:
+        return resize(plan, sizes, sampling)
+    starts, stops = (0 * extents, plan.sizes[:, ::-1]) if boxes is None else np.hsplit(boxes, 2)
+    steps = (stops - starts) / extents
+    if is_nearest:
+        starts = starts - 1.5 * NEAREST_BIAS * _ties_fall_short(starts, steps, extents)
+    plan.add(Warp(geometry.scaling(len(plan), steps, starts), sizes, *sampling))
+
+
+def _ties_fall_short(starts: ndarray, steps: ndarray, counts: ndarray) -> ndarray:
+    """Pillow adds up its steps, so samples on a pixel's edge mostly stay before it, or pass it."""
+    indices = np.arange(counts.max())[:, None, None]
+    summed = np.where(indices, steps, starts + steps / 2).cumsum(0)
+    is_tie = (abs(summed - np.rint(summed)) < 1e-9) & (indices < counts)
+    return (np.where(summed < np.rint(summed), 1, -1) * is_tie).sum(0) > 0
 
 
 def pad(plan: Plan, before: Any, after: Any, fill: Fill, edge: Edge = "constant") -> None:
