@@ -194,11 +194,12 @@ class DataLoader(data.DataLoader[T_co]):
     _samplers = samplers_of
 
     def _fetch_options(self) -> FetchOptions:
-        batching = self.collate_fn, self._auto_collation, self.drop_last
         transform = None if self.transform is None else as_transform(self.transform)
-        marker = transform if hasattr(transform, "_marked") else None
-        rest = transform is not None, self.on_error, marker, self._session.guard
-        return FetchOptions(self.dataset, self.leaves, *batching, *rest)
+        return FetchOptions(
+            self.dataset, self.leaves, self.collate_fn, self._auto_collation, self.drop_last,
+            transform is not None, self.on_error,
+            marker=transform if hasattr(transform, "_marked") else None, guard=self._session.guard,
+        )  # fmt: skip
 
     def _before_next_pass(self) -> Position:
         upcoming = self._session.upcoming

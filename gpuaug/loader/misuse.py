@@ -17,6 +17,7 @@ from gpuaug._errors import BadSample
 from gpuaug.samples import nest
 from gpuaug.samples.leaves import Leaf
 
+_USUAL_REMEDY = "Move that step to the loader's transform=, or take it from gpuaug.transforms."
 _TRANSLATE = "Wrap the pipeline in gpuaug.translate(...), or pass it as the loader's transform=."
 # Libraries that take no leaves. Of several in a traceback, the first here is the one to name.
 _REMEDIES = {
@@ -27,19 +28,11 @@ _REMEDIES = {
     r"torchvision\.transforms": "Import gpuaug.transforms.functional in place of torchvision's.",
     "PIL": "Import Image and ImageOps from gpuaug.pil, in place of Pillow's.",
     "cv2": "Import gpuaug.cv2 in place of OpenCV's, as in `from gpuaug import cv2`.",
+    "torch|kornia": _USUAL_REMEDY,
 }
-_USUAL_REMEDY = "Move that step to the loader's transform=, or take it from gpuaug.transforms."
-_PILLOWS_NAMES = {
-    "convert",
-    "crop",
-    "filter",
-    "height",
-    "mode",
-    "resize",
-    "rotate",
-    "size",
-    "width",
-}
+_PILLOWS_NAMES = {"convert", "crop", "filter", "height", "mode", "resize", "size", "width"}
+# NumPy has these of torch's methods with other meanings, and refuses by any type of error.
+_TORCHS_NAMES = {"flatten", "repeat", "view"}
 
 # These two are for a leaf that no variable holds, as in `torch.from_numpy(self.load(index))`.
 _NAMES_A_LEAF = re.compile(
@@ -65,7 +58,7 @@ def _remedy(error: BaseException) -> str | None:
     inner = [call.tb_frame for call in calls[users[-1] + 1 if users else 0 :]]
     given = [_module(f) for f in inner if not _module(f).startswith("gpuaug") and _is_given_one(f)]
     for library, remedy in _REMEDIES.items():
-        if any(re.match(rf"{library}\b", module) for module in given):
+        if any(re.match(rf"({library})\b", module) for module in given):
             return remedy
     uses = set(_uses_of_leaves(calls[users[-1]])) if users else set()
     if type(error).__module__ == "cv2":
@@ -73,6 +66,12 @@ def _remedy(error: BaseException) -> str | None:
     is_refusal = isinstance(error, _REFUSALS) and "NoneType" not in text
     if is_refusal and uses & _PILLOWS_NAMES:
         return _REMEDIES["PIL"]
+    if (
+        uses
+        and not inner
+        and _TORCHS_NAMES & {str(s.argval) for s in _failed_expression(calls[-1])}
+    ):
+        return _USUAL_REMEDY
     if users and not inner and _is_given_one(frame := calls[-1].tb_frame):
         # A step of the user's that checks its argument, and says so by any type of error.
         is_raised = frame.f_code.co_code[calls[-1].tb_lasti] == dis.opmap["RAISE_VARARGS"]
@@ -139,7 +138,7 @@ def _failed_expression(call: TracebackType) -> list[dis.Instruction]:
     ]
     if None in (place := steps[-1].positions):
         return []
-    start, kept = (place.lineno, place.col_offset), []
+    start, kept = (place.lineno, place.col_offset), list[dis.Instruction]()
     for step in reversed(steps):
         if step.opname.startswith(("STORE", "POP_TOP")) and kept:
             break

@@ -205,7 +205,7 @@ class Pipeline:
         count = self._session.recorder.threads
         if (steps := self._feed.steps) and any(map(self._renderers.is_costly, first.tables)):
             count += loader.num_workers  # A thread waits while a worker runs a step for it.
-        self._renderers.start_threads(count, steps and steps.run)
+        self._renderers.start_threads(count, steps.run if steps else None)
         self._deadline += (loading := perf_counter() - began)  # Loading a backend is no stall.
         if self._watchdog.waiting_since is not None:
             self._watchdog.waiting_since += loading

@@ -159,7 +159,8 @@ def _advice(stage: Stage, work: Span, recorder: Recorder, counters: Counters) ->
             return "collate_fn or batch_transform takes the time, and runs on the iterating thread."
         return (
             "The transforms take the time. Crop or resize before the costly steps, replace any "
-            "Lambda, or use a GPU. loader.explain() shows what runs where."
+            "Lambda, give untranslated steps num_workers, or use a GPU. loader.explain() shows "
+            "what runs where."
         )
     return _cache_advice(stage, counters)
 

@@ -14,8 +14,15 @@ VERSION = 1
 class Position:
     """A pass, the batches taken from it, and what it takes to draw its order again.
 
-    Opening a pass fills in what is still None, and replays what is not. docs/loader.md describes
-    each field, since they are the saved format.
+    Opening a pass fills in what is still None, and replays what is not. The fields are the saved
+    format, beside `version`, `dataset_length` and `batch_size`:
+
+    - `batches` counts the leading batches taken, `checksum` is the CRC-32 of their indices, and
+      `also` lists later ones that were taken with `in_order=False`.
+    - `base_seed` and `shuffle_seed` are what torch's loader and `RandomSampler` draw for a pass.
+    - `random` has generators' states, as zlib and base64, where they are needed: before the pass
+      ("start"), at the sampler's opening ("iter") and at its first batch ("next").
+    - `dataset_epoch` is saved only if the dataset has one.
     """
 
     epoch: int = 0
