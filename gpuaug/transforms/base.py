@@ -24,9 +24,6 @@ class Transform:
     _on_batches = False
     """Whether it mixes the samples of a finished batch, and so belongs in `batch_transform`."""
 
-    _follows_mixers = False
-    """Whether it acts on boxes alone, and so may stand beside such steps too."""
-
     _is_costly = False
     """Whether it works on pixels while it is planned, so that threads should share a batch."""
 
