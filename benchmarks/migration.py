@@ -1,11 +1,17 @@
-"""A dataset written with scikit-image, before and after its move to `gpuaug.skimage`.
+"""Programs written for other libraries, before and after their move to gpuaug.
 
-    python -m benchmarks.migration
+    python -m benchmarks.migration --program timm
 
-One function makes a sample for both. It reads a photo, rotates and rescales it, cuts out a
-window, and returns `{"img": ..., "bb": ...}`. Only the import, `torch.from_numpy` and the loader
-differ. Before, torch's loader has a persistent worker per core; after, gpuaug's has its defaults.
-The random numbers depend on the index alone, so the two can be compared picture by picture.
+Before, torch's loader has a persistent worker per core; after, gpuaug's has its defaults. One
+function makes a sample for both, and only its imports, `gpuaug.translate` and `torch.from_numpy`
+differ. A pipeline is also timed as the loader's `transform=`.
+
+- `skimage` rotates and rescales a photo, cuts out a window, and returns `{"img": ..., "bb": ...}`.
+  Its random numbers depend on the index alone, so the two can be compared picture by picture.
+- `albumentations` is a segmentation pipeline on `streets`: its geometry, with changes of colour.
+- `timm` is `create_transform` with RandAugment and erasing, as DeiT trains with it.
+- `untranslated` is a torchvision pipeline with a median filter of the user's own, which has no
+  native form. Here gpuaug's loader has as many workers as torch's.
 """
 
 from __future__ import annotations
@@ -14,23 +20,23 @@ import argparse
 import functools
 import json
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFilter
 import torch
 
 import gpuaug
 from benchmarks import inputs
-from gpuaug._machine import usable_cores
+from benchmarks import workloads as work
 from gpuaug.bench import report
 from gpuaug.bench.comparison import compare
-from gpuaug.bench.loaders import Mapped, in_gpuaug, in_workers
-from gpuaug.bench.workloads import PHOTO_BATCH_SIZE, Case, Contender, Epochs
+from gpuaug.bench.loaders import Mapped, in_gpuaug, in_workers, leaves
+from gpuaug.bench.workloads import MEAN, STD, Case, Contender, Epochs
 from gpuaug.cli import options
 
-TARGET_GAIN = 10
 _SIDE = 224
 _ZOOM = (0.7, 1.3)
 _COMPARED = 32
@@ -82,33 +88,134 @@ def _suits(path: str) -> bool:
         return image.mode == "RGB" and min(image.size) * _ZOOM[0] >= _SIDE
 
 
+def _albumentations(size: tuple[int, int]) -> Any:
+    import albumentations as A
+    from albumentations.pytorch import ToTensorV2
+
+    degrees = (-work.STREET_DEGREES, work.STREET_DEGREES)
+    turn = A.Affine(scale=work.STREET_ZOOM, keep_ratio=True, rotate=degrees, fill_mask=255, p=1)
+    colour = [A.RandomBrightnessContrast(p=0.5), A.HueSaturationValue(p=0.3)]
+    steps = [turn, A.RandomCrop(*size), A.HorizontalFlip(), *colour]
+    return A.Compose([*steps, A.Normalize(MEAN, STD), ToTensorV2()])
+
+
+def _timm(size: tuple[int, int]) -> Any:
+    from timm.data import create_transform
+
+    options = {"interpolation": "bicubic", "re_prob": 0.25, "re_mode": "pixel"}
+    return create_transform(size, is_training=True, auto_augment="rand-m9-mstd0.5-inc1", **options)
+
+
+def _untranslated(size: tuple[int, int]) -> Any:
+    from torchvision import transforms as T
+
+    steps = [T.RandomResizedCrop(size), T.RandomHorizontalFlip(), _despeckle]
+    return T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
+
+
+def _despeckle(image: PIL.Image.Image) -> PIL.Image.Image:
+    return image.filter(PIL.ImageFilter.MedianFilter(3))
+
+
+def _street(migrated: bool, pipeline: Any, image: str, mask: str) -> tuple[Any, Any]:
+    if migrated:
+        from gpuaug import cv2
+    else:
+        import cv2
+
+    pixels = cv2.cvtColor(cv2.imread(image), cv2.COLOR_BGR2RGB)
+    result = pipeline(image=pixels, mask=cv2.imread(mask, cv2.IMREAD_GRAYSCALE))
+    return result["image"], result["mask"].long()
+
+
+def _photo(migrated: bool, pipeline: Any, path: str) -> tuple[Any]:
+    if migrated:
+        from gpuaug.pil import Image
+    else:
+        from PIL import Image
+
+    return (pipeline(Image.open(path).convert("RGB")),)
+
+
+class Program(NamedTuple):
+    """`target` is the gain that it should have. One with no `pipeline` is `sample`."""
+
+    workload: str
+    needs: tuple[str, ...]
+    target: int
+    pipeline: Callable[[tuple[int, int]], Any] | None = None
+    load: Any = None
+
+
+PROGRAMS = {
+    "skimage": Program("photos", ("skimage.io", "skimage.transform"), 10),
+    "albumentations": Program("streets", ("albumentations",), 3, _albumentations, _street),
+    "timm": Program("photos", ("timm",), 2, _timm, _photo),
+    "untranslated": Program("photos", ("torchvision",), 1, _untranslated, _photo),
+}
+BEFORE, IN_DATASET, IN_LOADER = "original", "gpuaug, in __getitem__", "gpuaug, as transform="
+
+
+def build_pipeline(case: Case, name: str, form: str) -> Epochs:
+    program: Any = PROGRAMS[name]
+    pipeline = program.pipeline(case.size)
+    if form == BEFORE:
+        options = {}
+        if name == "albumentations":  # As well as it can be set up.
+            from benchmarks.peers.opencv import start_worker
+
+            options["worker_init_fn"] = functools.partial(start_worker, pipeline)
+        load = functools.partial(program.load, False, pipeline)
+        return in_workers(case, Mapped(case.samples, load), **options)
+    workers = case.cores * (name == "untranslated")
+    own = {"device": "cpu", "num_workers": workers, "persistent_workers": workers > 0}
+    # Strict, so that a step which lacks a native form cannot pass for a slow one.
+    pipeline = gpuaug.translate(pipeline, strict=not workers)
+    if form == IN_LOADER:
+        return in_gpuaug(case, Mapped(case.samples, leaves), pipeline, **own)
+    load = functools.partial(program.load, True, pipeline)
+    return in_gpuaug(case, Mapped(case.samples, load), None, **own)
+
+
+def _contenders(name: str) -> list[Contender]:
+    forms: dict[str, dict[str, Any]] = {BEFORE: {"migrated": False}, IN_DATASET: {"migrated": True}}
+    builder = "benchmarks.migration:build"
+    if PROGRAMS[name].pipeline:
+        forms = {form: {"name": name, "form": form} for form in (BEFORE, IN_DATASET, IN_LOADER)}
+        builder += "_pipeline"
+    needs = PROGRAMS[name].needs
+    return [Contender(form, builder, needs=needs, options=own) for form, own in forms.items()]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.migration", description=__doc__)
     options.add_timing(parser, seconds=3.0)
     inputs.add_arguments(parser)
-    parser.add_argument("--batch-size", type=options.count, default=PHOTO_BATCH_SIZE)
+    parser.add_argument("--program", choices=PROGRAMS, default="skimage")
+    parser.add_argument("--batch-size", type=options.count)
     parser.add_argument("--json", type=options.output_file, metavar="FILE")
     arguments = parser.parse_args(argv)
-    samples = [files for files in inputs.samples_for("photos", arguments) if _suits(files[0])]
-    if not samples:
-        parser.error(f"no photo is RGB and at least {_SIDE / _ZOOM[0]:.0f} pixels a side")
-    case = Case("photos", samples, arguments.batch_size, usable_cores())
-    builder, needs = "benchmarks.migration:build", ("skimage.io", "skimage.transform")
-    old = Contender("scikit-image", builder, needs=needs, options={"migrated": False})
-    new = Contender("gpuaug.skimage", builder, options={"migrated": True})
-    if obstacle := old.obstacle():
+    program, contenders = PROGRAMS[arguments.program], _contenders(arguments.program)
+    if obstacle := contenders[0].obstacle():
         parser.error(obstacle)
-    pictures = difference(case)
-    results = before, after = compare([old, new], case, arguments.rounds, arguments.seconds)
+    samples = inputs.samples_for(program.workload, arguments)
+    if not program.pipeline and not (samples := [files for files in samples if _suits(files[0])]):
+        parser.error(f"no photo is RGB and at least {_SIDE / _ZOOM[0]:.0f} pixels a side")
+    case = work.case_of(program.workload, samples, arguments.batch_size)
+    pictures = None if program.pipeline else difference(case)
+    results = before, after, *_ = compare(contenders, case, arguments.rounds, arguments.seconds)
     rows = [[result.name, report.speed(result.rate), report.spread(result)] for result in results]
     print(report.table(["dataset", "images/s", "range"], rows), *report.reasons(results), sep="\n")
-    if gain := report.ratio(after, before):
-        print(f"\nMigrated, it is {gain:.1f} times as fast (target: {TARGET_GAIN}).")
-    print(
-        "{pictures} pictures differ by a mean of {mean_levels:.2f}/255, and the worst by "
-        "{worst_picture_levels:.2f}/255. Boxes are equal: {boxes_equal}.".format(**pictures)
-    )
+    for result in results[1:]:
+        if gain := report.ratio(result, before):
+            print(f"{result.name}: {gain:.1f} times as fast (target: {program.target}).")
+    if pictures:
+        print(
+            "{pictures} pictures differ by a mean of {mean_levels:.2f}/255, and the worst by "
+            "{worst_picture_levels:.2f}/255. Boxes are equal: {boxes_equal}.".format(**pictures)
+        )
     if arguments.json:
+        gain = report.ratio(after, before)
         summary = {"machine": report.machine(), "gain": gain, "difference": pictures}
         arguments.json.write_text(json.dumps(summary | {"results": [r.as_dict() for r in results]}))
 

@@ -34,11 +34,11 @@ def with_albumentations(case: Case, decoded: bool = False) -> Epochs:
     else:
         load = functools.partial(_after_reading, load)
     return in_workers(
-        case, Mapped(samples, load), worker_init_fn=functools.partial(_start_worker, transform)
+        case, Mapped(samples, load), worker_init_fn=functools.partial(start_worker, transform)
     )
 
 
-def _start_worker(transform: A.Compose, worker: int) -> None:
+def start_worker(transform: A.Compose, worker: int) -> None:
     _one_thread()
     transform.set_random_seed(worker)  # Or every worker would draw the same numbers.
 

@@ -25,10 +25,10 @@ MARKS = {
     "opencv_pose": (["transforms.Compose("], []),
     "opencv_scenes": ([], ["label.long()"]),
     "pillow_aligned": (["transforms.Compose("], []),
-    "pillow_deeplab": ([], ["sample['label'].float()"]),
+    "pillow_deeplab": ([], ["Image.open(f'{self.root}/palette"]),
     "skimage_cells": (["ToTensor()"], ["mask.astype(np.int64)"]),
     "skimage_landmarks": ([], []),
-    "skimage_saliency": ([], ["label.transpose((2, 0, 1)).copy()"]),
+    "skimage_saliency": ([], ["io.imread(self.label_name_list"]),
     "timm_deit": (["build_transform(train)"], []),
     "torchvision_classes": (["transforms.Compose(steps)"], []),
     "torchvision_detection": (["get_transform(train)"], []),
@@ -46,11 +46,17 @@ _IMPORTS = {
     "from torchvision.transforms import functional": "from gpuaug.transforms import functional",
 }
 
+# Beside the functionals, for `get_params`.
+_CLASSES = {"from torchvision import transforms": "from gpuaug import transforms"}
+
 
 class _ByRule(ast.NodeTransformer):
+    def __init__(self, imports):
+        self.imports = imports
+
     def visit_Import(self, node):
         line = ast.unparse(node)
-        for old, new in _IMPORTS.items():
+        for old, new in self.imports.items():
             if line.startswith(old):
                 return ast.parse(line.replace(old, new, 1)).body[0]
         return node
@@ -62,7 +68,7 @@ class _ByRule(ast.NodeTransformer):
         called = ast.unparse(node.func)
         if called.endswith("DataLoader"):
             node.func = _expression("gpuaug.DataLoader")
-        elif called in ("torch.from_numpy", "np.array"):
+        elif called in ("torch.from_numpy", "np.array", "np.ascontiguousarray"):
             (inner,) = node.args + node.keywords
             return inner
         elif called == "torch.as_tensor":  # `torch.from_numpy(x).to(dtype)`, by another name.
@@ -95,7 +101,8 @@ def original(name):
 
 
 def migrated(name):
-    tree = _ByRule().visit(ast.parse(original(name)))
+    imports = _IMPORTS | _CLASSES if "get_params" in original(name) else _IMPORTS
+    tree = _ByRule(imports).visit(ast.parse(original(name)))
     for wrapper, starts in zip(("gpuaug.translate", "gpuaug.Mask"), MARKS[name], strict=True):
         for start in starts:
             wrapping = _Wrapping(start, wrapper)
