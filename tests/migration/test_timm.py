@@ -126,9 +126,9 @@ RANDOM = {
     **{
         config: functools.partial(policy, config)
         for config in (
-            "rand-m7-n3-p0.8", "rand-m14-mmax20-mstd3-inc1", "rand-m9-n3-p1-t3a", "rand-m9-tweights",
+            "rand-m7-n3-p0.8", "rand-m14-mmax20-mstd3-inc1", "rand-m9-n3-p1-t3a",
             "rand-m8-n4-p1-t3aw", "original-mstd0.5", "v0r", "3a", "augmix-m5-w3",
-            "augmix-m7-w2-d2-b1-a2",
+            "augmix-m7-w2-d2-b1-a2", "rand-m9-tweights",
         )
     },
 }  # fmt: skip
