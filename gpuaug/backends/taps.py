@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from gpuaug._jit import helper, kernel
-from gpuaug.plan.passes import CUBIC, GAUSSIAN, TRIANGLE
+from gpuaug.plan.passes import AREA, CUBIC, GAUSSIAN, TRIANGLE
 
 
 @kernel
@@ -21,6 +21,8 @@ def filter_taps(
     """
     width = max(abs(step), 1.0)
     radius = int(2 * (width - 1) + 0.5) + 1.0 if code == GAUSSIAN else width * code
+    if code == AREA:
+        radius = (abs(step) + 1) / 2
     taps = min(math.ceil(2 * radius - 1e-9), limit)
     first = np.empty(count, np.int32)
     weights = np.empty((count, taps), np.float32)
@@ -31,6 +33,8 @@ def filter_taps(
         for k in range(taps):
             if code == GAUSSIAN:
                 weight = _mirrored_gaussian(low + k, centre, limit, (width - 1) / 2, radius - 1)
+            elif code == AREA:
+                weight = min(max(radius - abs(low + k + 0.5 - centre), 0.0), abs(step), 1.0)
             else:
                 weight = _pillows(abs(low + k + 0.5 - centre) / width, code)
             weights[i, k] = weight

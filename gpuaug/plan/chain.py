@@ -27,7 +27,7 @@ from gpuaug.plan.passes import (
 # A warp that shrinks less than this aliases too little to be worth a second blur.
 _MILD_SHRINK = 0.9
 # How far each filter reads, in output pixels; and how far each sampling does, in input pixels.
-_FILTER_RADIUS = np.array([0.0, 1.0, 2.0, 3.0, 2.5])
+_FILTER_RADIUS = np.array([0.0, 1.0, 2.0, 3.0, 2.5, 1.0])
 _SAMPLING_RADIUS = np.array([0.01, 0.01, 0.5, 1.5])
 _TINY = 1e-7
 _FAR_CORNER = np.array([[0.0], [1.0]])

@@ -20,8 +20,9 @@ from gpuaug.plan.rows import Rows
 Interpolation = Literal["exact", "nearest", "bilinear", "bicubic"]
 """The first is for maps that move whole pixels."""
 
-Filter = Literal["bilinear", "bicubic", "lanczos", "gaussian"]
-"""Antialiasing: Pillow's three filters, or scikit-image's blur followed by bilinear sampling."""
+Filter = Literal["bilinear", "bicubic", "lanczos", "gaussian", "area"]
+"""Antialiasing: Pillow's three filters, scikit-image's blur followed by bilinear sampling, or
+OpenCV's mean over the area that each output pixel covers."""
 
 Edge = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 """What lies outside a canvas, by `numpy.pad`'s names."""

@@ -18,8 +18,8 @@ from gpuaug.plan.ops import PixelOp
 NEAREST_BIAS = 2.0**-12
 """Added to coordinates before `floor`, so that float error cannot break ties two ways."""
 
-FILTERS = (None, "bilinear", "bicubic", "lanczos", "gaussian")
-NO_FILTER, TRIANGLE, CUBIC, LANCZOS, GAUSSIAN = range(5)
+FILTERS = (None, "bilinear", "bicubic", "lanczos", "gaussian", "area")
+NO_FILTER, TRIANGLE, CUBIC, LANCZOS, GAUSSIAN, AREA = range(6)
 """The code of each of Pillow's filters is also its radius, in output pixels."""
 SAMPLINGS = ("exact", "nearest", "bilinear", "bicubic")
 COPY, NEAREST, BILINEAR, BICUBIC = range(4)

@@ -110,7 +110,7 @@ class Planner:
                 self._store(key, geometries_of(tracks))
             elif isinstance(leaf, Annotation) and not isinstance(leaf, Boxes):
                 values: list[Any] = leaf._compute(track)
-                values = list(map(_kept, values, keeps)) if keeps else values
+                values = list(map(kept_rows, values, keeps)) if keeps else values
                 self._store(key, [torch.from_numpy(x) if type(x) is ndarray else x for x in values])
             elif track.sources:
                 track = _kept_masks(track, keeps) if keeps and isinstance(leaf, Masks) else track
@@ -159,7 +159,7 @@ class Planner:
                 setattr(tensor, tags.SHARES, shares[keep].tolist())
         for key, field in column.fields:
             if field.leaf is None:
-                rows = list(map(_kept, picked(field.values, self._positions), picks))
+                rows = list(map(kept_rows, picked(field.values, self._positions), picks))
                 if key == "area":
                     gains = area_gains(
                         moved.start, moved.corners, moved.owners, track.start, track.ops
@@ -201,7 +201,7 @@ class Planner:
             )
 
 
-def _kept(rows: Any, picks: ndarray) -> Any:
+def kept_rows(rows: Any, picks: ndarray) -> Any:
     """The rows `picks`: a tensor if they are numbers, and else a list."""
     if isinstance(rows, torch.Tensor):
         return rows.as_subclass(torch.Tensor)[_beside(rows, picks)]

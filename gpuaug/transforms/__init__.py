@@ -1,5 +1,6 @@
 """torchvision v2's transforms, recorded per sample and run a batch at a time."""
 
+import sys as _sys
 from typing import Any as _Any
 
 from gpuaug.transforms import functional as functional
@@ -139,6 +140,10 @@ for _kind in (
     RandomPerspective, RandomResizedCrop, RandomRotation,
 ):  # fmt: skip
     _kind.get_params = _dispatch.get_params_of(_kind.__name__)  # type: ignore[attr-defined]
+
+# So that changing "torchvision" to "gpuaug" is all that an import needs.
+v2 = transforms = _sys.modules[f"{__name__}.v2"] = _sys.modules[__name__]
+_sys.modules[f"{__name__}.v2.functional"] = functional
 
 
 def __getattr__(name: str) -> _Any:

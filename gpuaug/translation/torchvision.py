@@ -14,7 +14,7 @@ from gpuaug.plan.ops import Cast, ClipBoxes, DropSmallBoxes, Present
 from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.columns import CLIPPED_ANYWAY, Column, Table
 from gpuaug.samples.leaves import Masks
-from gpuaug.samples.planning import _kept
+from gpuaug.samples.planning import kept_rows
 from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Plan, rerooted
 from gpuaug.transforms.base import Transform
@@ -126,7 +126,7 @@ def _real_boxes(column: Column) -> dict[Column, Any]:
 
 def _picked(field: Any, picks: np.ndarray) -> Any:
     if not isinstance(field, Masks | Keypoints):
-        return _kept(field, picks)
+        return kept_rows(field, picks)
     root: Any = field._with_history(None)
     if isinstance(field, Masks):
         root._source = InMemory(root._source.pixels.take(picks, 2), root._source.name)

@@ -231,3 +231,10 @@ def test_a_translated_pipeline_returns_real_boxes_and_their_rows(file):
     assert target["boxes"].canvas_size == (28, 40)
     _, batch = load([(image, target)])
     assert_close({key: rows[0] for key, rows in batch.items()}, expected, allow_subclasses=True)
+
+
+def test_torchvisions_ways_of_importing_v2_work():
+    import gpuaug.transforms.v2.functional as F
+    from gpuaug.transforms.v2 import Resize
+
+    assert (F, Resize) == (OURS.F, OURS.v2.Resize)

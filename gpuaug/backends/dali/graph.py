@@ -15,7 +15,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from gpuaug._machine import cores_of_this_rank
 from gpuaug.plan import geometry
-from gpuaug.plan.passes import BICUBIC, BILINEAR, EDGE, GAUSSIAN
+from gpuaug.plan.passes import BICUBIC, BILINEAR, EDGE, LANCZOS
 from gpuaug.samples.jobs import Job
 
 # Beyond this, more threads only cost memory: each takes 16 MiB of the device's and of the host's.
@@ -172,7 +172,7 @@ def can_resample(job: Job) -> ndarray:
     scale, offset = abs(first.scale), abs(first.offset)
     is_plain = (offset < _LARGEST_MEAN * scale) & (_LARGEST_MEAN * scale < 1e30)
     is_unused = np.arange(first.room.channels) >= first.outputs[:, None]
-    fits = (is_plain | is_unused).all(1) & (first.mixed == 0) & (first.filter != GAUSSIAN)
+    fits = (is_plain | is_unused).all(1) & (first.mixed == 0) & (first.filter <= LANCZOS)
     fits &= (first.filter == 0) | (first.middle.min(1) >= _SMALLEST_MIDDLE)
     fits &= ~geometry.is_tilted(first.matrix) & (first.edge == EDGE) & (first.sampling != BICUBIC)
     # DALI's own nearest sampling breaks ties otherwise, and whole pixels need none.

@@ -19,8 +19,8 @@ from gpuaug.plan.passes import (
     BICUBIC,
     BILINEAR,
     FILTER,
-    GAUSSIAN,
     HEIGHT,
+    LANCZOS,
     ORIGIN,
     SOURCE,
     TARGET,
@@ -52,7 +52,7 @@ def takes_passes(job: Job, passes: Passes, stored: Sequence[Any]) -> ndarray:
     """Which of a job's passes a kernel can run, on pictures of the types `stored`."""
     types = (*STORED_TYPES, torch.int64) if job.programs.labels else STORED_TYPES
     fits = np.array([dtype in types for dtype in stored]) & (len(job) <= MOST_GRID_ROWS)
-    fits &= (passes.edge != WRAP) & (passes.sampling != BICUBIC) & (passes.filter != GAUSSIAN)
+    fits &= (passes.edge != WRAP) & (passes.sampling != BICUBIC) & (passes.filter <= LANCZOS)
     # A middle cannot be clamped between two filters joined into one.
     fits &= ~passes.overshoots() | (passes.sampling != BILINEAR)
     fits &= abs(passes.step).max(1) <= _LARGEST_SHRINK

@@ -1,4 +1,4 @@
-"""The Lanczos filter, against Pillow's."""
+"""The Lanczos filter against Pillow's, and the area filter against OpenCV's."""
 
 import numpy as np
 import PIL.Image
@@ -8,6 +8,9 @@ from torchvision.transforms import InterpolationMode
 
 import gpuaug
 from gpuaug import transforms as T
+from gpuaug.plan import geometry
+from gpuaug.plan.ops import Warp
+from gpuaug.translation.libraries import Fixed
 from tests.transforms.pictures import load
 
 
@@ -45,3 +48,14 @@ def test_masks_stay_nearest():
     ids = np.random.default_rng(0).integers(0, 9, (20, 30), np.uint8)
     found = np.asarray(T.Resize((40, 60), T.InterpolationMode.LANCZOS)(gpuaug.Mask(ids)))
     assert np.array_equal(found, ids.repeat(2, 0).repeat(2, 1))
+
+
+@pytest.mark.parametrize("size", [(13, 20), (24, 32), (41, 30), (70, 150)])
+def test_the_area_filter_is_opencvs(backend, size):
+    cv2 = pytest.importorskip("cv2")
+    pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    backward = geometry.scaling(1, (64 / size[1], 48 / size[0]))
+    resize = Fixed(Warp(backward, np.array([size]), "bilinear", "area"))
+    (found,) = load([gpuaug.Image(pixels)], resize, backend, dtype=torch.uint8)
+    expected = cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_AREA).astype(int)
+    assert abs(found.permute(1, 2, 0).numpy() - expected).max() <= 1
