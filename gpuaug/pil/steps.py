@@ -9,7 +9,7 @@ import PIL.Image
 from numpy import ndarray
 
 from gpuaug.plan import geometry
-from gpuaug.plan.ops import Cast, Colour, Fill, Present, Warp, orientation
+from gpuaug.plan.ops import Cast, Colour, Fill, Present, orientation
 from gpuaug.plan.ops import crop as cut
 from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.plan.rows import common
@@ -76,23 +76,7 @@ def _sampling(plan: Plan, wanted: warps.Sampling) -> warps.Sampling:
 def resize(
     plan: Plan, extents: ndarray, boxes: ndarray | None, *, sampling: warps.Sampling
 ) -> None:
-    sizes, sampling = extents[:, ::-1], _sampling(plan, sampling)
-    if boxes is None and sampling != _NEAREST:
-        warps.resize(plan, sizes, sampling)
-        return
-    starts, stops = (0 * extents, plan.sizes[:, ::-1]) if boxes is None else np.hsplit(boxes, 2)
-    steps = (stops - starts) / extents
-    if sampling == _NEAREST:
-        starts = starts - 1.5 * NEAREST_BIAS * _ties_fall_short(starts, steps, extents)
-    plan.add(Warp(geometry.scaling(len(plan), steps, starts), sizes, *sampling))
-
-
-def _ties_fall_short(starts: ndarray, steps: ndarray, counts: ndarray) -> ndarray:
-    """Pillow adds up its steps, so samples on a pixel's edge mostly stay before it, or pass it."""
-    indices = np.arange(counts.max())[:, None, None]
-    summed = np.where(indices, steps, starts + steps / 2).cumsum(0)
-    is_tie = (abs(summed - np.rint(summed)) < 1e-9) & (indices < counts)
-    return (np.where(summed < np.rint(summed), 1, -1) * is_tie).sum(0) > 0
+    warps.resize_as_pillow(plan, extents[:, ::-1], _sampling(plan, sampling), boxes)
 
 
 @recorder

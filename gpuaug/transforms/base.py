@@ -27,6 +27,18 @@ class Transform:
     _is_costly = False
     """Whether it works on pixels while it is planned, so that threads should share a batch."""
 
+    def __init_subclass__(cls) -> None:
+        """A user's subclass may be written as torchvision's are."""
+        has_forward = "forward" in vars(cls) and "matrix" not in vars(cls)
+        if has_forward or (hasattr(cls, "transform") and cls._extend is Transform._extend):
+            from gpuaug.translation.custom import adopt
+
+            adopt(cls)
+
+    def _translation(self) -> Transform:
+        """What a container holds in its place."""
+        return self
+
     def _extend(self, plan: Plan) -> None:
         """Draw and record for all of the plan's rows at once."""
         raise NotImplementedError(

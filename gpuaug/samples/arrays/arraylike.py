@@ -11,6 +11,7 @@ from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gpuaug.plan.draws import is_in_scope
@@ -169,7 +170,7 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
 
     def __getitem__(self, key: Any) -> Any:
         entries = key if isinstance(key, tuple) else (key,)
-        entries = tuple(int(e) if isinstance(e, np.integer) else e for e in entries)
+        entries = tuple(map(_plain, entries))
         if not self._can_index(entries):
             return self._computed("Indexing by anything but slices and channels")[_arrays(key)]
         is_spatial = len(entries) <= 2 and _are_slices(entries) and not self._rearranged
@@ -332,6 +333,13 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
             use = f"numpy.{function.__name__}"
             return self._like(function(*_arrays(args, use), **_arrays(kwargs, use)))
         return result
+
+
+def _plain(entry: Any) -> Any:
+    """An index, or a few such as `torch.randperm(3)` gives, as Python's own numbers."""
+    is_few = isinstance(entry, np.ndarray | torch.Tensor) and entry.ndim < 2
+    is_few = is_few and entry.shape <= (_MOST_CONSTANTS,)
+    return entry.tolist() if is_few or isinstance(entry, np.integer) else entry
 
 
 def _are_slices(entries: tuple[Any, ...]) -> bool:
