@@ -4,7 +4,7 @@ import numpy as np
 from numpy import array
 
 from gpuaug.plan.rows import take
-from gpuaug.plan.steps import channels, filters, histograms, noise, tones
+from gpuaug.plan.steps import channels, filters, histograms, noise, ranges, tones
 from gpuaug.plan.steps.channels import BRIGHTNESS, CONTRAST, HUE, IDLE, SATURATION
 from gpuaug.plan.steps.function import Call, Portable
 from gpuaug.plan.steps.jpeg import Jpeg
@@ -26,6 +26,7 @@ GROUPS = {
     "equalize as OpenCV": histograms.EqualizeHist(),
     "call on bytes": Call(Portable(lambda image: 255 - image), _SEEDS, peak=255),
     "call in place": Call(Portable(lambda image: image.abs_()), _SEEDS),
+    "clamp": ranges.Clamp(array([(0.2, 0.7), (-np.inf, 0.5)])),
     "equalize bytes": tones.Equalize().bind(3, 255),
     "equalize": tones.Equalize(),
     "erase": noise.Erase(_WINDOWS, (0.1, 0.5, 1.0), _SEEDS),
@@ -63,6 +64,7 @@ GROUPS = {
     "sharpen": filters.Sharpen(array([0.0, 2.5])),
     "solarize by adding": tones.Solarize(array([0.5, 0.9]), True, array([0.1, 0.4])),
     "solarize": tones.Solarize(array([0.3, 0.75]), True),
+    "standardize": ranges.Standardize(np.eye(5)[array([(2, 3), (0, 1)])], by_channel=True),
 }
 """Each value is a step for two RGB images of at least 8x8 pixels."""
 
@@ -73,6 +75,6 @@ REPLACED_BY_BIND = {channels.GreyToRgb, noise.EraseMaps}
 LEFT_TO_TORCH = {
     "call on bytes", "call in place", "clahe", "convolve", "equalize as OpenCV",
     "erase with a random colour", "holes", "holes with uniform noise", "jpeg", "jpeg of BGR",
-    "levels by the mean", "median",
+    "levels by the mean", "median", "clamp", "standardize",
 }  # fmt: skip
 """Those for which Triton has no code."""
