@@ -14,7 +14,7 @@ from gpuaug.plan.steps.displacement import Displacement
 from gpuaug.plan.steps.mixture import Accumulate
 from gpuaug.plan.steps.tones import Invert
 from tests.backends.pixels.examples import GROUPS, REPLACED_BY_BIND
-from tests.backends.programs import followed_by, holder, image_job, random_jobs, run
+from tests.backends.programs import followed_by, holder, image_job, random_jobs, resize, run
 
 # The first waits for the device, and the others are subject to TF32.
 _FORBIDDEN = {"_linalg_check_errors", "mm", "bmm", "addmm", "baddbmm"}
@@ -46,7 +46,9 @@ def with_step(op):
 
 def geometric_jobs():
     kinds = "uint8", "float", "mask"
-    return [job for seed, kind in enumerate(kinds) for job in random_jobs(kind, 16, seed)]
+    drawn = [job for seed, kind in enumerate(kinds) for job in random_jobs(kind, 16, seed)]
+    picture = np.zeros((16, 16, 3), np.uint8)
+    return drawn + [image_job(picture, [resize((16, 16), (7, 9), name)]) for name in FILTERS[1:]]
 
 
 def descendants(kind):

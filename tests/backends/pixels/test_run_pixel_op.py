@@ -10,6 +10,7 @@ from gpuaug.plan.steps.displacement import Displacement
 from gpuaug.plan.steps.filters import Blur
 from gpuaug.plan.steps.histograms import Clahe
 from gpuaug.plan.steps.jpeg import Jpeg
+from gpuaug.plan.steps.mixture import Accumulate
 from gpuaug.plan.steps.noise import Noise
 from gpuaug.plan.steps.tones import Gamma, Quantize
 from tests.backends.pixels.examples import EXAMPLES, GROUPS, REPLACED_BY_BIND
@@ -44,8 +45,8 @@ def images(*shape):
 def test_examples_cover_every_step():
     kinds = *PixelOp.__subclasses__(), *Tonal.__subclasses__()
     ours = {kind for kind in kinds if kind.__module__.startswith("gpuaug.plan.steps.")}
-    # test_sampling.py has the one step that moves pixels.
-    assert {type(op) for op in EXAMPLES} == ours - REPLACED_BY_BIND - {Displacement}
+    # test_sampling.py has the one step that moves pixels, and test_torch_path.py the mixture.
+    assert {type(op) for op in EXAMPLES} == ours - REPLACED_BY_BIND - {Displacement, Accumulate}
 
 
 @every_exact_group
