@@ -17,6 +17,7 @@ from gpuaug.pil import steps
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.calls import Library, NotRecordable, Step, say_computed
 from gpuaug.samples.leaves import Image
+from gpuaug.samples.tracks import outline
 from gpuaug.transforms import arguments
 
 _AS_STORED = Reading("unchanged", part="indices")
@@ -156,7 +157,7 @@ class PillowMethods:
         """None once a transform has made a tensor of it."""
         if self.is_loaded:
             return self._leaf._family.real.size
-        track = self._leaf._track()
+        track = outline(self._leaf)
         height, width = track.sizes[0].tolist()
         return (
             None
@@ -170,7 +171,7 @@ class PillowMethods:
     @property
     def mode(self) -> str:
         return (
-            self._leaf._family.real.mode if self.is_loaded else steps.mode_of(self._leaf._track())
+            self._leaf._family.real.mode if self.is_loaded else steps.mode_of(outline(self._leaf))
         )
 
     def getbands(self) -> tuple[str, ...]:

@@ -325,25 +325,28 @@ class Map(ArrayLike, PixelLeaf):
     _dtype = torch.float32
     _channel_dim = False
     _axes = "HW"
-    _is_formed = False
-    """Whether its recorded steps say what array it is. Until then, they may speak of an image."""
+    _axis_count = 0
+    """0 until its recorded steps say what array it is. Before that, they may speak of an image."""
 
     def _as_array(self, axes: str | None = None) -> Any:
-        if self._is_formed and not axes:
+        if self._axis_count and not axes:
             return self
-        leaf = forms.reform(self, axes=axes or self._axes, dtype=numpy_dtype(self._dtype))
-        return leaf._with(_is_formed=True, _rearranged=False)
+        axes = axes or self._axes
+        leaf = forms.reform(self, axes=axes, dtype=numpy_dtype(self._dtype))
+        return leaf._with(_axis_count=len(axes), _rearranged=axes != self._axes)
 
     def _with_three_axes(self) -> Any:
         """For code that knew it with its channel, before it was marked."""
-        if self._form().axes != "HW":
+        if (self._axis_count or len(self._axes)) > 2:
             return self
-        return self._as_array("1HW" if self._channel_dim else "HW1")._with(_rearranged=True)
+        return self._as_array("1HW" if self._channel_dim else "HW1")._with(_channel_dim=True)
 
     def _step(self, step: Recorder, **known: Any) -> Any:
         leaf = super()._step(step, **known)
-        if known.get("_rearranged"):
-            leaf._channel_dim = len(leaf._form().axes) > 2
+        key = step.key if isinstance(step, forms.Index) else ()
+        if added := sum((entry is None) - isinstance(entry, int) for entry in key):
+            leaf._axis_count += added
+            leaf._channel_dim = leaf._axis_count > 2
         return leaf
 
     def __getitem__(self, key: Any) -> Any:
@@ -374,16 +377,16 @@ class Map(ArrayLike, PixelLeaf):
         return self._copy() if dtype.kind == "f" else None
 
     def _shape(self, track: Track) -> tuple[int, ...]:
-        return forms.shape_of(track, None if self._is_formed else self._axes)
+        return forms.shape_of(track, None if self._axis_count else self._axes)
 
     def _array(self) -> np.ndarray:
         values = super()._array()
-        axes = self._form().axes if self._is_formed else self._axes
+        axes = self._form().axes if self._axis_count else self._axes
         planes = values.reshape(-1, *values.shape[-2:])
         return forms.arranged(planes, ArrayForm(axes, len(planes), values.dtype))
 
     def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
-        for name in ("_is_formed", "_rearranged", "_revalued") if isinstance(other, Map) else ():
+        for name in ("_axis_count", "_rearranged", "_revalued") if isinstance(other, Map) else ():
             setattr(self, name, getattr(other, name))
         super()._take_over(other, reading)
         self._dialect = getattr(other, "_dialect", None)
@@ -442,7 +445,7 @@ class Mask(Map):
             self._read(source, reading)
             return
         self._take_over(source, reading)
-        if formula.terms or self._is_formed:
+        if formula.terms or self._axis_count:
             step = formulas.Relabel(formula, dtype, own_fill=not fill)
             self.__dict__ = (
                 self._then(step)._with(_revalued=self._revalued or bool(formula.terms)).__dict__

@@ -6,6 +6,7 @@ Steps taken inside `__getitem__` are kept as recordings, and replayed once the s
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -218,9 +219,11 @@ def _unequal_sizes(track: Track, first: Track) -> BadSample:
 class Resolver:
     """Opens a table's leaves, and replays what was recorded on them."""
 
-    def __init__(self, files: Sequence[OpenFiles] = ()) -> None:
+    def __init__(self, files: Sequence[OpenFiles] = (), replayed: Any = None) -> None:
         self._files, self._late = files, dict[Hashable, Opened]()
-        self._replayed: dict[tuple[Recording, ...], list[Plan]] = {}
+        self._replayed: dict[tuple[Recording, ...], list[Plan]] = (
+            {} if replayed is None else replayed
+        )
         # False for images that are kept in their stored frame, which their masks then share.
         self.upright = True
 
@@ -267,3 +270,22 @@ class Resolver:
             steps[0]._replay(plan, steps)
             self._replayed[recordings] = plan.branches()
         return self._replayed[recordings]
+
+
+class _Lately(threading.local):
+    def __init__(self) -> None:
+        self.replayed: dict[tuple[Recording, ...], list[Plan]] = {}
+
+
+_lately = _Lately()
+_MOST_REMEMBERED = 32
+
+
+def outline(leaf: Any) -> Track:
+    """A lone leaf's track, for its sizes and form but not its pixels, which may be out of date.
+
+    Code that asks for `.shape` after each step then replays each step once.
+    """
+    if len(_lately.replayed) > _MOST_REMEMBERED:
+        _lately.replayed = {}
+    return Resolver(replayed=_lately.replayed).track([leaf._copy()])

@@ -22,7 +22,7 @@ from gpuaug.samples.arrays.statistics import Statistic, standardized, statistic
 from gpuaug.samples.arrays.torchlike import Size, TorchLike
 from gpuaug.samples.calls import AS_ARRAY, say_computed, use_here
 from gpuaug.samples.sources import as_array
-from gpuaug.samples.tracks import History, Recorder
+from gpuaug.samples.tracks import History, Recorder, outline
 
 _MOST_CONSTANTS = 16
 
@@ -102,7 +102,7 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         return is_same and one._likeness() == other._likeness() and one._reading == other._reading
 
     def _form(self) -> Any:
-        return forms.form_of(self._as_array()._track())
+        return forms.form_of(outline(self._as_array()))
 
     def _computed(self, use: str) -> np.ndarray:
         """The pixels. Writing to them changes this leaf and those that share its memory."""
@@ -133,11 +133,12 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
     def shape(self: Any) -> tuple[int, ...]:
         """That of `np.asarray(leaf)`. It reads the file's header, and so waits for storage."""
         leaf = self._recorded() if type(self._family) is Pending else self
-        return leaf._shape(leaf._track())
+        return leaf._shape(outline(leaf))
 
     @property
     def dtype(self) -> np.dtype:
-        return self._form().dtype
+        base, formula = self._as_formula()
+        return formula(np.empty(0, base._form().dtype)).dtype
 
     @property
     def ndim(self) -> int:
@@ -228,6 +229,10 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         if type(self._family) is Pending:
             return self._recorded(), self._family.formula
         return self._copy(), formulas.Formula()
+
+    def _is_made_float(self) -> bool:
+        """Whether the code that ran on it gave floats."""
+        return self.dtype.kind == "f" if type(self._family) is Pending else self._floating
 
     def astype(self, dtype: Any, *arguments: Any, **options: Any) -> Any:
         wanted, use = np.dtype(dtype), f"astype({np.dtype(dtype)})"

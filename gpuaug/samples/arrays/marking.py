@@ -20,7 +20,7 @@ from gpuaug.samples.arrays import forms, formulas
 from gpuaug.samples.arrays.formulas import Formula
 from gpuaug.samples.calls import say_computed
 from gpuaug.samples.jobs import Job, Results
-from gpuaug.samples.tracks import Track
+from gpuaug.samples.tracks import Track, outline
 
 
 class Labels(NamedTuple):
@@ -61,7 +61,7 @@ def as_labels(image: Any, reading: Reading, scaled: bool) -> Labels:
     part = reading.part or (leaf._grey if leaf._reading.mode == "L" else None)
     if not (pointwise.terms or leaf._revalued or (scaled and (leaf._floating or leaf._stands_in))):
         return Labels(leaf, reading._replace(part=part))
-    track = leaf._track()
+    track = outline(leaf)
     linear, formula, channel = _Linear.of(track), Formula(), None
     if linear.equals(np.eye(3)[::-1]) and reading.part is None:
         reading = reading._replace(remap=reading.remap and tuple(map(_from_bgr, reading.remap)))
@@ -72,9 +72,9 @@ def as_labels(image: Any, reading: Reading, scaled: bool) -> Labels:
         if not (np.isclose(gain, 1) and np.isclose(linear.offset, 0)):
             formula = formula.then(formulas.scaled, gain, linear.offset[0])
         if formula.terms and reading.remap:
-            return Labels(_computed_labels(track, linear), reading)
+            return Labels(_computed_labels(leaf._track(), linear), reading)
     else:
-        return Labels(pointwise(_computed_labels(track, linear)), reading)
+        return Labels(pointwise(_computed_labels(leaf._track(), linear)), reading)
     if formula.terms or pointwise.terms:
         formula = pointwise.after(formula.then(formulas.converted, forms.form_of(track).dtype))
         if (threshold := reading.threshold) is not None:
@@ -100,7 +100,7 @@ def _computed_labels(track: Track, linear: _Linear) -> ndarray:
 def as_depths(image: Any) -> Any:
     """The leaf, unless its steps changed its values."""
     leaf = image._copy()
-    if not leaf._is_inexact and (not leaf._revalued or _Linear.of(leaf._track()).changes_nothing):
+    if not leaf._is_inexact and (not leaf._revalued or _Linear.of(outline(leaf)).changes_nothing):
         return leaf
     pixels = leaf._computed("Depth of an image after arithmetic")
     return forms.channels_last(pixels, leaf._form().axes)
