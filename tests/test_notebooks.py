@@ -189,15 +189,18 @@ def test_segmentation_learns_and_resumes_after_a_disconnect(tmp_path):
     assert [path.name for path in (tmp_path / "gpuaug-runs").iterdir()] == ["pets-lraspp.pt"]
 
 
-def test_comparison_plots_the_images_and_gives_a_verdict(tmp_path):
+def test_comparison_plots_the_images_and_gives_a_verdict(tmp_path, monkeypatch, capsys):
     pets(tmp_path, 4, 64)
+    monkeypatch.chdir(tmp_path)
+    cells = read(3, "ROUNDS, SECONDS = 1, 0.05").cells
 
-    outputs = run(read(3, "ROUNDS, SECONDS = 1, 0.05"), tmp_path)
+    # Its work is done in a subprocess, so a kernel would only add to the time.
+    exec("\n".join(cell.source for cell in cells if cell.cell_type == "code"), {})
 
-    text = text_of(outputs)
+    text = capsys.readouterr().out
     assert "4 images from 'data/oxford-iiit-pet/images'" in text
     assert re.search(r"On the CPU, gpuaug gives [\d,.]+ images/s|the GPU is \w+", text)
-    (plot,) = pictures_of(outputs)
+    plot = np.array(PIL.Image.open("throughput.png"), int)
     assert (plot[..., 2] > plot[..., 0] + 50).mean() > 0.005  # gpuaug's bars are blue.
 
 
