@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MAP",
         help="ids or colours to ids, as in '7: 0, (128, 64, 128): 1', or a file of that or JSON",
     )
+    add("--default", type=int, metavar="ID", help="the id for what --remap lacks")
     add("--json", action="store_true", help="print the report as JSON, with every problem")
 
 
@@ -133,7 +134,7 @@ def _verify(arguments: argparse.Namespace) -> dict[str, Any]:
             with reading(path):
                 datasets.append(build())
     ids, threads = MaskIds(), thread_count(arguments)
-    given = {"remap": arguments.remap, "threshold": arguments.threshold}
+    given = {name: getattr(arguments, name) for name in ("remap", "default", "threshold")}
     of_masks = Mask("", **given)._reading if any(v is not None for v in given.values()) else None
     for dataset in datasets:
         findings += unlike_samples(dataset) if layout == "shards" else ()

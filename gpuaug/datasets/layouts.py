@@ -39,7 +39,8 @@ Part = tuple[str, Callable[..., Any]]
 _MASK_FOLDERS = {name.lower() for name in segmentation.MASK_FOLDERS}
 _IMAGE_FOLDERS = {name.lower() for name in segmentation.IMAGE_FOLDERS}
 _IN_CLASS_OF_SPLIT = re.compile(rf"(?i)(?:{'|'.join(files.SPLITS)})/[^/]+/")
-_SHARD_NAME = re.compile(r"(?:[*}][^/]*|(?:^|[-_./])0\d{4,})\.tar(?:\?|$)|-\*$")
+_SHARD_PATTERN = re.compile(r"[*}][^/]*\.tar(?:\?|$)|-\*$")
+_SHARD_NAME = re.compile(r"(?:^|[-_./])0\d{4,}\.tar(?:\?|$)")
 _LIST_EXTENSIONS = (".txt", ".csv", ".tsv", ".lst", ".list")
 
 
@@ -56,7 +57,7 @@ class PlainImages(FileDataset):
 
 def names_shards(path: str) -> bool:
     """Whether it is a pattern, or numbered as shards are. Those may be too damaged to list."""
-    return _SHARD_NAME.search(path) is not None
+    return bool(_SHARD_PATTERN.search(path) or (_SHARD_NAME.search(path) and exists(path)))
 
 
 def detect(path: str, second: str | None = None) -> str:

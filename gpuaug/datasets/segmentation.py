@@ -43,8 +43,8 @@ class SegmentationFolder(FileDataset):
 
     Give the two folders, or one root that holds `images/` and `masks/` or the like. `1.jpg` pairs
     with `1.png`, `1_mask.png` and other usual forms, or with `1{mask_suffix}.png`. An image with
-    no mask is an error unless `skip_unpaired`. `fill`, `remap`, `threshold`, `dtype` and
-    `channel_dim` are those of `gpuaug.Mask`; `fill` is 0, or 255 in Pascal VOC's layout.
+    no mask is an error unless `skip_unpaired`. `fill`, `remap`, `default`, `threshold`, `dtype`
+    and `channel_dim` are those of `gpuaug.Mask`; `fill` is 0, or 255 in Pascal VOC's layout.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class SegmentationFolder(FileDataset):
         skip_unpaired: bool = False,
         fill: float | None = None,
         remap: Mapping[Any, int] | None = None,
+        default: int | None = None,
         threshold: float | None = None,
         dtype: torch.dtype = torch.int64,
         channel_dim: bool = False,
@@ -68,9 +69,8 @@ class SegmentationFolder(FileDataset):
         is_voc = folders.masks.rpartition("/")[2] == "SegmentationClass"
         if fill is None:
             fill = IGNORED if is_voc and dtype != torch.bool and not (remap or threshold) else 0
-        self._template = Mask(
-            "", fill=fill, remap=remap, threshold=threshold, dtype=dtype, channel_dim=channel_dim
-        )
+        ids: dict[str, Any] = {"remap": remap, "default": default, "threshold": threshold}
+        self._template = Mask("", fill=fill, dtype=dtype, channel_dim=channel_dim, **ids)
         skip_unpaired = skip_unpaired or (is_voc and folders.split_file is None)
         self.images, self.masks = _paired(folders, mask_suffix, skip_unpaired)
         self.samples = Pairs(self.images, self.masks)

@@ -235,6 +235,7 @@ def test_colour_masks_are_checked_through_a_remap(tmp_path, verify, capsys, rema
 def test_a_remap_of_ids_and_its_misuse(tmp_path, verify, capsys):
     root = helpers.streets(tmp_path / "s")
     assert verify(root, "--remap", "0=255,1=0,2=0", "--classes", 1)[2] == set()
+    assert verify(root, "--remap", "1: 0", "--default", 255, "--classes", 1)[2] == set()
     assert main(["verify", str(root / "images"), "--remap", "0: 1"]) == 2
     assert "--remap is for masks" in capsys.readouterr().err
     for wrong in ("nowhere.json", "1, 2", "{}", "(1, 2): 3", "1: 0.5", "'road': 1"):

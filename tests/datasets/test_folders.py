@@ -172,3 +172,8 @@ def test_no_image_goes_missing_by_its_extension(tmp_path, unread):
     write(tmp_path / "a" / unread)
     with pytest.warns(gpuaug.GpuaugWarning, match=f"{unread}: .*left out"):
         assert ImageFolder(tmp_path).images == [f"{tmp_path}/a/1.jpg", f"{tmp_path}/a/scan.j2k"]
+
+
+def test_ids_that_a_remap_lacks_take_the_default(tmp_path):
+    dataset = SegmentationFolder(streets(tmp_path), remap={1: 0}, default=255)
+    assert first_batch(dataset, 3)[1][:, 0, 0].tolist() == [255, 0, 255]

@@ -313,3 +313,13 @@ def test_rotated_boxes_are_drawn_along_their_sides(written, format, marked):
     left, top = points.min(0).values.int().tolist()
     assert not shown[top : top + 20, left : left + 20].any()
     assert "dog" in written
+
+
+def test_each_channel_of_a_mask_is_a_class_and_a_geometry_is_passed_over(written):
+    planes = np.zeros((3, HEIGHT, WIDTH), np.uint8)
+    planes[0, :50, :60] = planes[2, 70:, 90:] = 1
+    sample = gpuaug.Image(BLACK), gpuaug.Mask(planes, channel_axis=0), gpuaug.Geometry()
+    shown = tile(gpuaug.show(batch_of(sample), classes=["road", "absent", "car"]))
+    assert extent(shown, colour_of(0)) == (0, 0, 60, 50)
+    assert extent(shown, colour_of(2)) == (90, 70, WIDTH, HEIGHT)
+    assert written.keys() - {""} == {"road", "car"}
