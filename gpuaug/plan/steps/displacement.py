@@ -47,7 +47,7 @@ class Displacement(PixelOp):
         return samples if edge == self.edge else sampling.blend(samples, fill, share[:, None])
 
     def on_host(self, image: ndarray, row: int) -> ndarray | None:
-        offsets, out = np.ascontiguousarray(self.offsets[row], float32), np.empty_like(image)
+        offsets = np.ascontiguousarray(self.offsets[row].transpose(2, 0, 1), float32)
         reach = 1 if self.edge == "constant" else int(max(offsets.max(), -offsets.min())) + 2
         if self.interpolation == "bicubic" or reach > max(image.shape[1:]):
             return None
@@ -56,8 +56,8 @@ class Displacement(PixelOp):
         if self.edge == "constant":
             fills = self.fills[row, : len(image), None, None]
             padded[:, :: padded.shape[1] - 1] = padded[:, :, :: padded.shape[2] - 1] = fills
-        (_blend if self.interpolation == "bilinear" else _pick)(padded, offsets, out)
-        return out
+        (_blend if self.interpolation == "bilinear" else _pick)(padded, offsets, image)
+        return image
 
 
 @helper
@@ -71,8 +71,8 @@ def _pick(padded: ndarray, offsets: ndarray, out: ndarray) -> None:
     reach = (height - out.shape[1]) // 2
     for y in range(out.shape[1]):
         for x in range(out.shape[2]):
-            u = np.floor(offsets[y, x, 0] + float32(_HALF)) + float32(x + reach)
-            v = np.floor(offsets[y, x, 1] + float32(_HALF)) + float32(y + reach)
+            u = np.floor(offsets[0, y, x] + float32(_HALF)) + float32(x + reach)
+            v = np.floor(offsets[1, y, x] + float32(_HALF)) + float32(y + reach)
             left, top = np.uint32(_within(u, width - 1)), np.uint32(_within(v, height - 1))
             for channel in range(channels):
                 out[channel, y, x] = padded[channel, top, left]
@@ -85,8 +85,8 @@ def _blend(padded: ndarray, offsets: ndarray, out: ndarray) -> None:
     places, shares = np.empty((3, count), np.uint64), np.empty((2, count), float32)
     for y in range(out.shape[1]):
         for x in range(count):
-            u = _within(offsets[y, x, 0] + float32(x + reach), width - 1)
-            v = _within(offsets[y, x, 1] + float32(y + reach), height - 1)
+            u = _within(offsets[0, y, x] + float32(x + reach), width - 1)
+            v = _within(offsets[1, y, x] + float32(y + reach), height - 1)
             left, top = np.int32(u), np.int32(v)
             shares[0, x], shares[1, x] = u - float32(left), v - float32(top)
             # A neighbour of no weight is not read: it may be NaN, or lie past the margin.

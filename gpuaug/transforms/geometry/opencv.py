@@ -77,12 +77,16 @@ def warp(
     inward, outward = (geometry.scaling(1, shift=shift) for shift in (-0.5, 0.5))
     backward = geometry.facing_forward(outward @ backward @ inward, geometry.extent_of(sizes) / 2)
     backward = np.where(abs(backward - np.rint(backward)) < 1e-12, np.rint(backward), backward)
-    # The bias of nearest sampling is to break ties, and must not move any other sample.
-    unbiased = geometry.scaling(1, shift=NEAREST_BIAS / 256 - NEAREST_BIAS) @ backward
-    unbiased = np.where(geometry.moves_whole_pixels(backward)[:, None, None], backward, unbiased)
+    for_nearest = unbiased(backward)
     for part, track in each_track(plan):
-        own = unbiased if has_labels(track) else backward
+        own = for_nearest if has_labels(track) or sampling == "nearest" else backward
         warps.warp(part, own, sizes, (sampling, None), fill, EDGES[border])
+
+
+def unbiased(backward: ndarray) -> ndarray:
+    """The maps, shifted so that the bias of nearest sampling breaks ties and moves nothing else."""
+    shifted = geometry.scaling(1, shift=NEAREST_BIAS / 256 - NEAREST_BIAS) @ backward
+    return np.where(geometry.moves_whole_pixels(backward)[:, None, None], backward, shifted)
 
 
 def remap(
@@ -98,13 +102,12 @@ def remap(
 
 
 def _offsets(x: ndarray, y: ndarray, rounded: bool) -> ndarray:
-    height, width = x.shape
-    offsets, grid = np.empty((height, width, 2), np.float32), np.ogrid[:height, :width]
-    for axis, (places, own) in enumerate(zip((x, y), grid[::-1], strict=True)):
-        np.subtract(
-            np.rint(places) if rounded else places, own.astype(np.float32), offsets[..., axis]
-        )
-    return offsets
+    planes = np.array((x, y), np.float32)
+    if rounded:
+        np.rint(planes, out=planes)
+    planes[0] -= np.arange(x.shape[1], dtype=np.float32)
+    planes[1] -= np.arange(x.shape[0], dtype=np.float32)[:, None]
+    return planes.transpose(1, 2, 0)
 
 
 def each_track(plan: Plan) -> Iterator[tuple[Plan, Track]]:

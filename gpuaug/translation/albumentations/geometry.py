@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -155,20 +155,18 @@ class _Elastic(_Distortion):
             noise /= max(noise.max(), -noise.min())
         else:
             noise = generator.uniform(-1, 1, (tall, width)).astype(np.float32)
-        coarse = _blurring(tall, step.sigma) @ noise @ _blurring(width, step.sigma).T
-        fields, (y, x) = cv2.resize(coarse * step.alpha, (width, tall)), np.ogrid[:height, :width]
-        maps = fields[:height] + x.astype(np.float32), fields[-height:] + y.astype(np.float32)
-        return {"shape": shape, "map_x": maps[0], "map_y": maps[1]}
-
-
-@lru_cache(maxsize=8)
-def _blurring(length: int, sigma: float) -> ndarray:
-    """The weights of a line's pixels in evenly spaced samples of its blur, with repeated ends."""
-    count, reach = int(length * _SAMPLES_PER_SIGMA / sigma) + 1, int(4 * sigma)
-    centres = (np.arange(count)[:, None] + 0.5) * length / count - 0.5
-    weights = np.exp(-0.5 * ((np.arange(-reach, length + reach) - centres) / sigma) ** 2)
-    folded = np.add.reduceat(weights, [0, *range(reach + 1, reach + length)], axis=1)
-    return (folded / folded.sum(1, keepdims=True)).astype(np.float32)
+        cell = int(step.sigma / _SAMPLES_PER_SIGMA)
+        reach = cell * int(4 * step.sigma / cell)
+        padded = np.pad(noise, [(reach, reach + -side % cell) for side in noise.shape], "edge")
+        coarse = cv2.resize(padded, None, None, 1 / cell, 1 / cell, opencv.AREA)
+        coarse = cv2.GaussianBlur(coarse, (0, 0), step.sigma / cell) * step.alpha
+        fields = cv2.resize(coarse, padded.shape[::-1])[reach:, reach:][:tall, :width]
+        x, y = (np.arange(side, dtype=np.float32) for side in (width, height))
+        return {
+            "shape": shape,
+            "map_x": fields[:height] + x,
+            "map_y": fields[-height:] + y[:, None],
+        }
 
 
 class _NearObjects(Drawn):
