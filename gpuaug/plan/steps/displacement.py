@@ -56,8 +56,10 @@ class Displacement(PixelOp):
         if self.edge == "constant":
             fills = self.fills[row, : len(image), None, None]
             padded[:, :: padded.shape[1] - 1] = padded[:, :, :: padded.shape[2] - 1] = fills
-        (_blend if self.interpolation == "bilinear" else _pick)(padded, offsets, image)
-        return image
+        (_blend if self.interpolation == "bilinear" else _pick)(
+            padded, offsets, out := np.empty_like(image)
+        )
+        return out
 
 
 @helper

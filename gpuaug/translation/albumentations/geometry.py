@@ -26,7 +26,7 @@ _SIDES = ("pad_left", "pad_top", "pad_right", "pad_bottom")
 # EXIF's codes for the square's symmetries, and for each number of quarter turns.
 _SYMMETRIES = {"e": 1, "h": 2, "r180": 3, "v": 4, "t": 5, "r270": 6, "hvt": 7, "r90": 8}
 _QUARTER_TURNS = np.array([1, 8, 3, 6])
-_SAMPLES_PER_SIGMA = 6
+_SAMPLES_PER_SIGMA = 12
 
 
 def _column(params: Params, *names: str) -> ndarray:
