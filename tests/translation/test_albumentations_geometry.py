@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import gpuaug
+from gpuaug import translate
 from gpuaug.samples.tracks import Plan
 from gpuaug.translation.albumentations import geometry
-from gpuaug.translation.libraries import translate
 from tests.loading import blocks, load, waves
 
 A = pytest.importorskip("albumentations")

@@ -53,9 +53,7 @@ def resize(plan: Plan, sizes: Any, interpolation: int, for_masks: int | None = N
         flag = for_masks if for_masks is not None and has_labels(track) else interpolation
         shift = _to_near_sides(before, after) if flag == NEAREST and track.sources else 0.0
         backward = geometry.scaling(len(plan), before / after, shift)
-        # Of the filters at hand, Pillow's bicubic is the closest to a mean over each area.
-        sampling: Any = ("bicubic", "bicubic") if flag == AREA else (SAMPLINGS[flag], None)
-        part.add(Warp(backward, sizes, *sampling))
+        part.add(Warp(backward, sizes, SAMPLINGS[flag], "area" if flag == AREA else None))
 
 
 def _to_near_sides(before: ndarray, after: ndarray) -> ndarray:
