@@ -15,6 +15,7 @@ from gpuaug._errors import Misuse
 from gpuaug.plan.draws import TableDraws, is_in_scope, nested_scope
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
+from gpuaug.samples.calls import recorder
 from gpuaug.samples.leaves import Image, Leaf, Mask, Masks
 from gpuaug.samples.sources import InMemory, as_array, is_pil_image
 from gpuaug.samples.tracks import History, Plan, Recording, Resolver, Track
@@ -112,12 +113,8 @@ class Step(Transform):
         numbers, leaves, moving = self._numbers(data), list[Any](), dict[str, Any]()
         # Steps look at the first of each kind.
         for name in dict.fromkeys((*filter(data.__contains__, self._kinds), *data)):
-            is_known = name in self._kinds or isinstance(data[name], Annotation)
-            ends = (
-                nest.ends(data[name])
-                if name not in numbers and (is_known or not only_known)
-                else ()
-            )
+            is_known = name in self._kinds or isinstance(data[name], Annotation) or not only_known
+            ends = nest.ends(data[name]) if is_known and name not in numbers else ()
             if own := [leaf for _, leaf in ends if isinstance(leaf, Leaf)]:
                 leaves, moving[name] = leaves + own, data[name]
         if not any(isinstance(leaf, Image) for leaf in leaves):
@@ -127,7 +124,8 @@ class Step(Transform):
         if self._reads_targets:  # They are read again with the batch, and may have been changed.
             rest |= {name: copy.deepcopy(data[name]) for name in numbers}
         *results, given = self._record([*leaves, Targets(rest, numbers, self._processors)])
-        if numbers or self._saves_params or self.name == "ReplayCompose":
+        # A step that runs as it is may change or add entries of its own, as ReplayCompose does.
+        if numbers or self._saves_params or (self._is_costly and self._other_keys):
             resolver = Resolver()
             resolver.upright = all(getattr(leaf, "_orient", True) for leaf in leaves)
             rest = resolver.track([given]).leaf.data
@@ -158,10 +156,9 @@ class Step(Transform):
             boxes._fields = boxes._fields or tuple(fields["bboxes"])
         if (numbers := self._numbers(data)) or not self._other_keys.isdisjoint(data):
             # Only a call has the entries that are no leaves, so the pipeline is recorded now.
-            data |= {
-                n: nest.replace(v, Leaf, _augmented) for n, v in data.items() if n not in numbers
-            }
             data = self._on_dict(data, only_known=False)
+            for name in data.keys() & ("image", "images"):
+                data[name] = nest.replace(data[name], Image, _augmented)
             for name, kind in numbers.items():
                 data |= self._batched(data, sample, name, fields.get(kind, ()))
         return nest.rebuild(sample, list(data), list(data.values()))
@@ -190,13 +187,15 @@ def _marked(value: Any, name: str, kind: str) -> Any:
     if kind == "image":
         return Image(value)
     is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    is_float |= isinstance(value, Image) and value._is_made_float()
     return Mask(value, dtype=torch.float32) if is_float else Mask(value)
 
 
-def _augmented(leaf: Any) -> Any:
-    leaf = leaf._copy()
-    leaf._is_augmented = True
-    return leaf
+@recorder
+def _augmented(plan: Plan) -> None:
+    """Tells the loader's transform that it has been recorded already."""
+    (track,) = plan.tracks
+    track.leaves[:] = [leaf._with(_is_augmented=True) for leaf in track.leaves]
 
 
 def _unknown_form(leaf: Any) -> Any:
