@@ -10,7 +10,7 @@ import dis
 import inspect
 import re
 from collections.abc import Iterator
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 from gpuaug._errors import BadSample
@@ -54,32 +54,31 @@ def leaf_remedy(error: BaseException) -> str | None:
 
 def _remedy(error: BaseException) -> str | None:
     text, calls = str(error), list(_calls(error.__traceback__))
-    users = [at for at, call in enumerate(calls) if not _is_library(call.tb_frame)]
-    inner = [call.tb_frame for call in calls[users[-1] + 1 if users else 0 :]]
-    given = [_module(f) for f in inner if not _module(f).startswith("gpuaug") and _is_given_one(f)]
+    others = [call for call in calls if not _module(call).startswith("gpuaug.")]
+    users = [call for call in others if "-packages" not in call.tb_frame.f_code.co_filename]
+    libraries = others[others.index(users[-1]) + 1 :] if users else others
+    given = [_module(call) for call in libraries if _is_given_a_leaf(call)]
     for library, remedy in _REMEDIES.items():
         if any(re.match(rf"({library})\b", module) for module in given):
             return remedy
-    uses = set(_uses_of_leaves(calls[users[-1]])) if users else set()
+    is_named = isinstance(error, (*_REFUSALS, RuntimeError)) and _NAMES_A_LEAF.search(text)
+    if not others:
+        return _USUAL_REMEDY if is_named else None
+    call = (users or others)[-1]  # The dataset itself may have been installed.
+    uses, is_last, code = set(_uses_of_leaves(call)), call.tb_next is None, call.tb_frame.f_code
     if type(error).__module__ == "cv2":
-        return _REMEDIES["cv2"] if _OPENCV_REFUSES in text or (uses and not inner) else None
+        return _REMEDIES["cv2"] if _OPENCV_REFUSES in text or (uses and is_last) else None
     is_refusal = isinstance(error, _REFUSALS) and "NoneType" not in text
     if is_refusal and uses & _PILLOWS_NAMES:
         return _REMEDIES["PIL"]
-    if (
-        uses
-        and not inner
-        and _TORCHS_NAMES & {str(s.argval) for s in _failed_expression(calls[-1])}
-    ):
-        return _USUAL_REMEDY
-    if users and not inner and _is_given_one(frame := calls[-1].tb_frame):
-        # A step of the user's that checks its argument, and says so by any type of error.
-        is_raised = frame.f_code.co_code[calls[-1].tb_lasti] == dis.opmap["RAISE_VARARGS"]
-        is_checked = {"isinstance", "is_tensor"} & set(frame.f_code.co_names)
-        if is_raised and (is_refusal or (is_checked and _WANTS_PIXELS.search(text))):
-            return _USUAL_REMEDY
-    is_named = isinstance(error, (*_REFUSALS, RuntimeError)) and _NAMES_A_LEAF.search(text)
-    return _USUAL_REMEDY if is_named or (is_refusal and (uses or given)) else None
+    if code.co_code[call.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
+        # A step that checks its argument may say so by any type of error.
+        is_checked = {"isinstance", "is_tensor"} & set(code.co_names) and _WANTS_PIXELS.search(text)
+        is_misuse = (is_refusal or is_checked) and _is_given_a_leaf(call)
+    else:
+        names = {str(step.argval) for step in _failed_expression(call)}
+        is_misuse = bool(uses and (is_refusal or (is_last and names & _TORCHS_NAMES)))
+    return _USUAL_REMEDY if is_misuse or is_named or (is_refusal and given) else None
 
 
 def _calls(call: TracebackType | None) -> Iterator[TracebackType]:
@@ -88,21 +87,20 @@ def _calls(call: TracebackType | None) -> Iterator[TracebackType]:
         call = call.tb_next
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+def _module(call: TracebackType) -> str:
+    return str(call.tb_frame.f_globals.get("__name__"))
 
 
-def _is_library(frame: FrameType) -> bool:
-    return _module(frame).startswith("gpuaug.") or "-packages" in frame.f_code.co_filename
+def _is_given_a_leaf(call: TracebackType) -> bool:
+    names, more, named, values = inspect.getargvalues(call.tb_frame)
+    return _holds_a_leaf([values.get(name or "") for name in (*names, more, named)], depth=3)
 
 
-def _holds_a_leaf(value: Any) -> bool:
-    return any(isinstance(entry, Leaf) for _, entry in nest.ends(value))
-
-
-def _is_given_one(frame: FrameType) -> bool:
-    names, more, named, values = inspect.getargvalues(frame)
-    return any(_holds_a_leaf(values.get(name or "")) for name in (*names, more, named))
+def _holds_a_leaf(value: Any, depth: int) -> bool:
+    if not depth or type(value) not in (dict, list, tuple):  # Others may read files when asked.
+        return isinstance(value, Leaf)
+    entries = value.values() if type(value) is dict else value
+    return any(_holds_a_leaf(entry, depth - 1) for entry in entries)
 
 
 def _uses_of_leaves(call: TracebackType) -> Iterator[str]:
@@ -133,9 +131,8 @@ def _uses_of_leaves(call: TracebackType) -> Iterator[str]:
 
 def _failed_expression(call: TracebackType) -> list[dis.Instruction]:
     """Its instructions, which need no source file to be found, up to the one that failed."""
-    steps: Any = [
-        s for s in dis.get_instructions(call.tb_frame.f_code) if s.offset <= call.tb_lasti
-    ]
+    code = call.tb_frame.f_code
+    steps: Any = [step for step in dis.get_instructions(code) if step.offset <= call.tb_lasti]
     if None in (place := steps[-1].positions):
         return []
     start, kept = (place.lineno, place.col_offset), list[dis.Instruction]()

@@ -98,7 +98,7 @@ class RenderPool:
         self._transform, self._dtype, self._after = transform, dtype, after
         self.pause = ThreadPause()
         self.generators: SimpleQueue[None] = SimpleQueue()
-        """Holds a token while a step may seed `random` and `numpy.random`, which are the user's."""
+        """Holds a token while a step may seed the global generators, which are the user's."""
         self.is_recalling = False
         self._planning_lock = threading.Lock()
         # No PriorityQueue: the garbage collector may close a pass while its lock is held.

@@ -16,11 +16,6 @@ from gpuaug.translation.remote import Calls, Step
 from gpuaug.translation.seeding import seeded_calls, this_thread
 
 
-def is_torchvisions_own(kind: Any) -> bool:
-    """False for a subclass, which may override anything."""
-    return kind.__module__.startswith("torchvision.transforms.")
-
-
 class Foreign(Transform):
     """Any callable, in its place. torchvision's v2 transforms are given all the leaves.
 
@@ -33,13 +28,11 @@ class Foreign(Transform):
         self.name, self._step = _name_of(step), Step(step)
         v2 = sys.modules.get("torchvision.transforms.v2")
         self._is_v2 = v2 is not None and isinstance(step, v2.Transform)
-        is_lambda = hasattr(step, "lambd")
-        self._draws_from_torch_only = is_torchvisions_own(type(step)) and not is_lambda
         # A v2 Lambda calls its function on each leaf in turn, which may draw for each anew.
-        self._takes_targets = self._is_v2 and not is_lambda
+        self._takes_targets = self._is_v2 and not hasattr(step, "lambd")
         # torchvision's `forward` would pass over an array, and move the targets alone.
-        forward = type(step).forward if self._takes_targets else None
-        self._takes_arrays = not (forward and is_torchvisions_own(forward))
+        home = type(step).forward.__module__ if self._takes_targets else ""
+        self._takes_arrays = not home.startswith("torchvision.")
 
     def _give(self, tracks: list[Track]) -> Iterable[Sequence[Any]]:
         """For each row, the values that `_call` gets. They may be pickled."""
@@ -78,7 +71,7 @@ class Foreign(Transform):
         run = partial(_run, self._call, self.name, plan.source)
         calls = Calls(self.name, run, rows, [source.name for source in tracks[0].sources])
         results = this_thread.in_worker(self._step, calls) or seeded_calls(
-            partial(run, self._step.function), rows, self._draws_from_torch_only
+            partial(run, self._step.function), rows
         )
         try:
             self._take_back(plan, tracks, results)

@@ -12,17 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from gpuaug.plan.draws import nested_scope
-
-_TAKE_A_GENERATOR = frozenset({
-    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like",
-    "bernoulli", "binomial", "multinomial", "normal", "poisson",
-    "_sample_dirichlet", "_standard_gamma",
-    "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_",
-    "uniform_",
-})  # fmt: skip
 
 _TURN_SECONDS = 0.005
 _turn = threading.RLock()
@@ -49,47 +40,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_the_parents_threads)
 
 
-class _OwnGenerator(TorchFunctionMode):
-    """On this thread alone, so that the training thread's draws from torch are left untouched."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _TAKE_A_GENERATOR and kwargs.get("generator") is None:
-            device = kwargs.get("device") or getattr(args[0] if args else None, "device", "cpu")
-            given = any(isinstance(argument, torch.Generator) for argument in args)
-            if torch.device(device).type == "cpu" and not given:
-                kwargs = {**kwargs, "generator": self._generator}
-        return func(*args, **kwargs)
-
-
-def seeded_calls(
-    function: Callable[[Any], Any], rows: Iterable[tuple[int, Any]], torch_only: bool = False
-) -> list[Any]:
+def seeded_calls(function: Callable[[Any], Any], rows: Iterable[tuple[int, Any]]) -> list[Any]:
     """`function(given)` for each row, with its seed in torch, `rng()`, `random` and NumPy."""
     rows, results = iter(rows), []
     row = next(rows, None)
     while row is not None:
         # Borrowing costs more than a quick step does, but the user may be waiting for its end.
-        with nullcontext() if torch_only else _borrowed_globals():
+        with _borrowed_globals():
             until = perf_counter() + _TURN_SECONDS
             while row is not None and perf_counter() < until:
-                results.append(_seeded_call(function, *row, torch_only))
+                results.append(_seeded_call(function, *row))
                 row = next(rows, None)
     return results
 
 
-def _seeded_call(function: Callable[[Any], Any], seed: int, given: Any, torch_only: bool) -> Any:
-    if not torch_only:
-        torch.default_generator.manual_seed(seed)
-        random.seed(b"%d" % seed)
-        np.random.seed(random.getrandbits(32))
-    with _OwnGenerator(seed) if torch_only else nested_scope(b"%d" % seed):
+def _seeded_call(function: Callable[[Any], Any], seed: int, given: Any) -> Any:
+    torch.default_generator.manual_seed(seed)
+    random.seed(b"%d" % seed)
+    np.random.seed(random.getrandbits(32))
+    with nested_scope(b"%d" % seed):
         return function(given)
 
 

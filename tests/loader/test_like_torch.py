@@ -219,19 +219,3 @@ def test_pin_memory_pins_what_stays_on_the_host():
     else:
         with pytest.warns(UserWarning, match="pin_memory"):
             assert next(iter(loader))[1].tolist() == [1]
-
-
-@pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
-@pytest.mark.parametrize("leaf", [gpuaug.Image, gpuaug.Depth])
-def test_an_array_that_is_reused_inside_a_leaf_is_told_of(leaf):
-    pixels = np.zeros((40, 30, 1), np.float32)
-
-    def written(index):
-        pixels[:] = index
-        return pixels
-
-    copies = gpuaug.DataLoader(Calls(lambda index: leaf(written(index).copy()), 6))
-    assert [batch.max().item() for batch in copies] == list(range(6))
-    assert len(list(gpuaug.DataLoader(Calls(lambda _: leaf(pixels), 6)))) == 6
-    with pytest.warns(gpuaug.GpuaugWarning, match=r"array\.copy"):
-        list(gpuaug.DataLoader(Calls(lambda index: leaf(written(index)), 6)))

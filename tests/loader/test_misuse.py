@@ -99,6 +99,14 @@ def test_a_refused_leaf_is_never_skipped(step, remedy):
     assert not loader.skipped
 
 
+def test_an_installed_dataset_with_no_source_is_judged_alike():
+    source = "lambda self, index: gpuaug.Image(NOISE).view(-1)"
+    getitem = eval(compile(source, "/site-packages/data.py", "eval"))
+    dataset = type("Installed", (list,), {"__getitem__": getitem})([0])
+    with pytest.raises(gpuaug.SampleError, match="holds no pixels yet"):
+        list(gpuaug.DataLoader(dataset))
+
+
 @pytest.mark.parametrize("step", [lambda _: refuses(1, 2), lambda _: np.no_such_function()])
 def test_a_call_that_no_sample_could_pass_is_never_skipped(step):
     with pytest.raises(gpuaug.SampleError, match="Mend the cause"):

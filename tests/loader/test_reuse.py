@@ -20,6 +20,7 @@ LEAVES = {
     "part": lambda buffer: gpuaug.Image(buffer[:6, :6]),
     "recorded": lambda buffer: T.RandomHorizontalFlip()(gpuaug.Image(buffer)),
     "mask": lambda buffer: gpuaug.Mask(buffer[..., :1]),
+    "depth": lambda buffer: gpuaug.Depth(buffer[..., :1]),
     "masks": lambda buffer: gpuaug.Masks(buffer[None, ..., 0]),
     "tv_tensor": lambda buffer: tv_tensors.Image(torch.from_numpy(buffer).permute(2, 0, 1)),
     "marked": lambda buffer: buffer,
