@@ -127,9 +127,10 @@ def _pixels(track: Track, results: tuple[Any, ...]) -> Track:
         if isinstance(track.leaf, Masks):
             pixels = as_array(result).astype(np.uint8).transpose(1, 2, 0)
             _check_rows(pixels.shape[2], source.channels, "instance masks")
+        elif isinstance(track.leaf, Image):
+            pixels = in_memory(result, Reading("unchanged")).pixels
         else:
-            is_image = isinstance(track.leaf, Image)
-            pixels = in_memory(result, Reading("unchanged")).pixels if is_image else _map(result)
+            pixels = _map(result, source.channels)
         sources.append(InMemory(np.ascontiguousarray(pixels), source.name))
     kinds: Any = map(_kind_of, results)
     ops: Ops = [(np.array(rows), Present(kind)) for kind, rows in groups(kinds).items()]
@@ -143,11 +144,11 @@ def _kind_of(result: Any) -> str:
     return "tensor" if torch.is_tensor(result) else "array"
 
 
-def _map(result: Any) -> np.ndarray:
+def _map(result: Any, channels: int) -> np.ndarray:
     values = as_array(result)
-    if values.ndim != 2 and values.shape[:-2] != (1,):
+    if values.ndim != 2 and values.shape[:-2] != (channels,):
         raise BadSample(f"a mask or depth map came back with shape {values.shape}.")
-    return values.reshape(*values.shape[-2:], 1)
+    return values.reshape(-1, *values.shape[-2:]).transpose(1, 2, 0)
 
 
 def _check_rows(found: int, expected: int, what: str) -> None:
