@@ -120,7 +120,7 @@ def test_cityscapes_is_taken_where_it_is(tmp_path, monkeypatch):
 
     assert found[0]["paths"] == ["cityscapes/leftImg8bit/val/ulm/u_leftImg8bit.png"]
     assert found[2]["folder"] == Path("cityscapes/leftImg8bit/val")
-    car, ignored = np.unique(found[1]["val_set"][0][1])
+    car, ignored = np.unique(np.asarray(found[1]["val_set"][0][1]))
     assert (found[1]["classes"][car], ignored) == ("car", 255)
 
     choice, caches = cell_with(read(2), "psutil.virtual_memory").source, []

@@ -35,6 +35,10 @@ class Objects(NamedTuple):
     def rows(self, index: int) -> slice:
         return slice(self.starts.item(index), self.starts.item(index + 1))
 
+    def owners(self, chosen: np.ndarray) -> np.ndarray:
+        """The images that hold any of the `chosen` objects."""
+        return np.unique(np.searchsorted(self.starts, np.flatnonzero(chosen), "right") - 1)
+
     def size(self, index: int) -> Size | None:
         height, width = (0, 0) if self.sizes is None else self.sizes[index].tolist()
         return (height, width) if height and width else None
@@ -67,8 +71,7 @@ class DetectionDataset(FileDataset):
         """Keep all but the boxes with no area, which detectors refuse, and say which are kept."""
         extents = objects.corners[:, 2:] - objects.corners[:, :2]
         keep = extents.min(axis=1, initial=1) != 0
-        owners = np.unique(np.searchsorted(objects.starts, np.flatnonzero(~keep), "right") - 1)
-        images = [self.images[index] for index in owners]
+        images = [self.images[index] for index in objects.owners(~keep)]
         report("box", images, "a box of this image has no area, so it is left out.")
         self._objects = objects._replace(
             starts=starts_of(keep)[objects.starts],

@@ -99,9 +99,7 @@ class Yolo(DetectionDataset):
         self._has_masks, self._point_shape = masks, None
         self._format, self.flip_pairs = "xyxyxyxy" if rotated else "xyxy", list(flip_pairs or ())
         if config.pose and (masks or rotated):
-            raise BadSample(
-                "the YAML file has kpt_shape, so the rows are poses. Pass keypoints=True."
-            )
+            raise BadSample("by kpt_shape the rows are poses, so only keypoints=True applies.")
         if not keypoints:
             return check_rotated if rotated else (lambda values: None) if masks else None
         if config.pose is None:
@@ -112,14 +110,11 @@ class Yolo(DetectionDataset):
         return partial(check_pose, shape=self._point_shape)
 
     def _mind_bare_boxes(self, lacking: str) -> None:
-        (bare,) = (self._values.lengths()[self._rows] < 6 * _VALUE_BYTES).nonzero()
-        if len(bare) == len(self._rows) > 0:
+        is_bare = self._values.lengths()[self._rows] < 6 * _VALUE_BYTES
+        if len(is_bare) and is_bare.all():
             raise fault(f"no row has its {lacking}, only a box. Ask for boxes alone.", self.root)
-        owners = np.unique(np.searchsorted(self._objects.starts, bare, "right") - 1)
-        problem = (
-            "a row has a box but no polygon, so its mask is empty. Mend it, or drop masks=True."
-        )
-        report("annotation", [self._sources[at] for at in owners if self._has_masks], problem)
+        sources = [self._sources[at] for at in self._objects.owners(is_bare & self._has_masks)]
+        report("annotation", sources, "a row has no polygon, so its mask is empty. Mend the row.")
 
     def _written(self, rows: slice) -> list[np.ndarray]:
         return [np.frombuffer(self._values[row], np.float32) for row in self._rows[rows].tolist()]
