@@ -156,7 +156,7 @@ def _resize(plan: Plan, extents: ndarray | None, factors: ndarray, *, flag: int)
     opencv.resize(plan.where(is_even), sizes[is_even], flag)
     plan, sizes, steps = plan.where(~is_even), sizes[~is_even], 1 / factors[~is_even]
     if flag == opencv.AREA:
-        plan.add(Warp(scaling(len(plan), steps), sizes, "bicubic", "bicubic", Fill(), "edge"))
+        plan.add(Warp(scaling(len(plan), steps), sizes, "bilinear", "area", Fill(), "edge"))
     elif plan:
         backward = scaling(len(plan), steps, steps / 2 * (flag != opencv.NEAREST) - 0.5)
         opencv.warp(plan, backward, sizes, flag, Fill(), _REPLICATE)

@@ -11,14 +11,13 @@ from numpy import ndarray
 from gpuaug.plan import geometry
 from gpuaug.plan.ops import Cast, Colour, Fill, Present, orientation
 from gpuaug.plan.ops import crop as cut
-from gpuaug.plan.passes import NEAREST_BIAS
 from gpuaug.plan.rows import common
 from gpuaug.plan.steps.channels import Jitter
 from gpuaug.plan.steps.filters import Sharpen, pillow_blur
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.calls import recorder
 from gpuaug.samples.tracks import Plan, Track
-from gpuaug.transforms.geometry import warps
+from gpuaug.transforms.geometry import opencv, warps
 
 _MODES = {"?": "1", "H": "I;16", "f": "F", "d": "F"}
 _LUMA = (0.299, 0.587, 0.114)
@@ -104,11 +103,7 @@ def transform(
     plan: Plan, backward: ndarray, extents: ndarray, *, sampling: warps.Sampling, colour: Any
 ) -> None:
     sampling, backward = _sampling(plan, sampling), geometry.facing_forward(backward, extents / 2)
-    if sampling == _NEAREST:  # Its bias is to break ties, and must not move any other sample.
-        unbiased = geometry.scaling(1, shift=NEAREST_BIAS / 256 - NEAREST_BIAS) @ backward
-        backward = np.where(
-            geometry.moves_whole_pixels(backward)[:, None, None], backward, unbiased
-        )
+    backward = opencv.unbiased(backward) if sampling == _NEAREST else backward
     warps.warp(plan, backward, extents[:, ::-1], sampling, _fill(plan, colour), "constant")
 
 

@@ -16,7 +16,7 @@ from gpuaug.samples.arrays.forms import current_form, fill_of
 from gpuaug.samples.calls import Library, NotRecordable, recorder
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.tracks import Plan
-from gpuaug.transforms.geometry import warps
+from gpuaug.transforms.geometry import opencv, warps
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -86,6 +86,7 @@ def warp(plan: Plan, backward: ndarray, sizes: ndarray | None, *, options: Optio
     _, fill, blends = options.begin(plan)
     backward = scaling(1, shift=0.5) @ (backward @ scaling(1, shift=-0.5))
     backward = geometry.facing_forward(backward, extent_of(sizes) / 2)
+    backward = backward if blends else opencv.unbiased(backward)
     warps.warp(
         plan, backward, sizes, ("bilinear" if blends else "nearest", None), fill, options.mode
     )

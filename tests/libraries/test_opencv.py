@@ -22,12 +22,14 @@ EXACT = {
     "colour": lambda cv, x: cv.copyMakeBorder(x, 2, 2, 2, 2, 0, None, (1.6, 2, 300)),
     "nearest": lambda cv, x: cv.resize(x, (77, 143), interpolation=cv.INTER_NEAREST),
     "by factors": lambda cv, x: cv.resize(x, None, fx=0.737, fy=1.31, interpolation=0),
+    "warp nearest": lambda cv, x: cv.warpAffine(x, TURN, (99, 80), flags=0, borderValue=255),
 }
 RESAMPLED = {
     "resize": lambda cv, x: cv.resize(x, (64, 200)),
     "flag in dst's place": lambda cv, x: cv.resize(x, (64, 50), cv.INTER_NEAREST),
     "factors": lambda cv, x: cv.resize(x, (0, 0), fx=0.613, fy=1.5),
     "cubic": lambda cv, x: cv.resize(x, (164, 70), interpolation=cv.INTER_CUBIC),
+    "area": lambda cv, x: cv.resize(x, None, fx=0.4, fy=0.3, interpolation=cv.INTER_AREA),
     "warp": lambda cv, x: cv.warpAffine(x, TURN, (99, 80), borderValue=(9, 99, 199)),
     "inverse": lambda cv, x: cv.warpAffine(x, TURN, (99, 80), None, 1 | 16, cv.BORDER_REFLECT_101),
     "perspective": lambda cv, x: cv.warpPerspective(x, TILT, (100, 90)),

@@ -173,6 +173,7 @@ CASES = [
     Fixed(T.PadToSize((60, 70), fill=50), make=scene),
     Geometry(T.RandomCrop((16, 24), max_class_share=0.4), "with a class share"),
     Case(T.RandomAffine(30, scale=(1, 1.5)), "of rotated boxes", with_rotated_boxes),
+    Fixed(T.Resize(37, T.InterpolationMode.LANCZOS), "by Lanczos"),
     Policy(T.AugMix(), count=12),
     Fixed(T.FiveCrop(24), make=with_points),
     Fixed(T.TenCrop(24), make=with_points),
