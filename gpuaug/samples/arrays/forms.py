@@ -62,8 +62,16 @@ def form_of(track: Track) -> ArrayForm:
                 axes = "CHW" if form.axes == "CHW" else "HW" if channels == 1 else "HWC"
                 form = form._replace(axes=axes, channels=channels)
         if len(rows) < len(track.leaves) and form[:3] != before[:3]:
-            raise Unalike(np.isin(range(len(track.leaves)), rows).tolist())
+            return _form_of_parts(track, np.isin(range(len(track.leaves)), rows))
     return form
+
+
+def _form_of_parts(track: Track, takes: ndarray) -> ArrayForm:
+    """Rows that a step parts may come together again, and a split would repeat costly steps."""
+    one, other = (form_of(track.take(rows.nonzero()[0])) for rows in (takes, ~takes))
+    if any(isinstance(field, ndarray) for field in (*one, *other)) or one != other:
+        raise Unalike(takes.tolist())
+    return one
 
 
 def current_form(plan: Plan) -> ArrayForm:
