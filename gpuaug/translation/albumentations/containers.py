@@ -24,16 +24,14 @@ class _Container(Transform):
 
     def _take(self, step: Any, plan: Plan) -> None:
         """Give `step` its chance, and then drop the boxes and points that are lost."""
-        if chosen := step.chosen(plan):
-            step.body._extend(chosen)
+        step.apply(step.chosen(plan))
         for row, targets in Targets.of(plan):
             if not targets.is_filtered:
                 targets.filter(tuple(plan.tracks[0].sizes[plan.rows[row]].tolist()))
 
     def _force(self, plan: Plan, choices: np.ndarray) -> None:
         for number, step in enumerate(self.transforms):
-            if chosen := step.chosen(plan.where(choices == number), is_forced=True):
-                step.body._extend(chosen)
+            step.apply(step.chosen(plan.where(choices == number), is_forced=True))
 
     def __repr__(self) -> str:
         return f"{self._name}({self.transforms})"

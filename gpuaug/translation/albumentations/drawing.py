@@ -86,7 +86,7 @@ class Drawn(Transform):
                 params.append(self._draw(step, tuple(size), seen))
         self._records(plan, step, params)
         with blaming(repr(self), plan):
-            for row, targets in Targets.of(plan) if hasattr(step, "apply_to_bboxes") else ():
+            for row, targets in Targets.of(plan):
                 targets.move(step, params[row])
 
     def __repr__(self) -> str:

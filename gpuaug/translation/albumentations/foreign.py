@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gpuaug._errors import Misuse
+from gpuaug.plan.ops import ArrayForm, Present
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Track
@@ -48,7 +49,10 @@ class AsItIs(Foreign):
         if leaf._kind == "image":
             return leaf._compute(track)
         if track.sources and self._sees_masks:
-            return list(map(_narrowed, leaf._compute(track)))
+            masks = map(_narrowed, leaf._compute(track))
+            if leaf._kind == "masks" or (leaf._axes == "HW" and "1" not in form_of(track).axes):
+                return list(masks)
+            return [np.dstack(tuple(mask.reshape(-1, *mask.shape[-2:]))) for mask in masks]
         if self._takes_targets:
             raise Misuse(
                 f"{self.name} runs as it is and may move pixels, which {leaf!r} cannot follow. "
@@ -91,12 +95,17 @@ class AsItIs(Foreign):
         pixels = [c for c in columns if c[1].sources and c[2][0] is not False]
         part = copy.copy(plan)
         part.tracks, computed, values = map(list, zip(*pixels, strict=True))
-        sizes = plan.sizes.tolist()
-        values = [list(map(_laid_out, column, sizes)) for column in values]
-        conversion.take_back(part, computed, list(map(list, zip(*values, strict=True))))
-        for (own, track), column in zip(each_track(part), values, strict=True):
-            if torch.is_tensor(column[0]) and column[0].ndim == 3 and track.leaf._kind != "masks":
-                own.add(form_of(track.take(plan.rows))._replace(axes="CHW"))
+        axes = [_axes(t, column[0], plan.size) for t, column in zip(computed, values, strict=True)]
+        planes = [
+            [_planes(x, own) for x in column] for own, column in zip(axes, values, strict=True)
+        ]
+        conversion.take_back(part, computed, list(map(list, zip(*planes, strict=True))))
+        for (own, track), order in zip(each_track(part), axes, strict=True):
+            source = track.sources[plan.rows[0]]
+            if track.leaf._kind == "map" and source.dtype.kind == "f":
+                track.leaves[:] = [leaf._with(_dtype=torch.float32) for leaf in track.leaves]
+            if order:
+                own.add(Present("array"), ArrayForm(order, source.channels, source.dtype))
         for whole, track, entries in columns:
             if isinstance(track.leaf, Targets):
                 whole.sizes[plan.rows] = part.sizes
@@ -128,7 +137,18 @@ def _narrowed(mask: np.ndarray) -> np.ndarray:
     return mask.astype(np.uint8 if is_small else np.int32, copy=False)
 
 
-def _laid_out(result: Any, size: list[int]) -> Any:
-    """A Lambda often ends a pipeline by putting the channels first, which a tensor stands for."""
-    shape = list(as_array(result).shape)
-    return torch.as_tensor(result) if shape[1:] == size != shape[:2] else result
+def _axes(track: Track, result: Any, size: tuple[int, ...]) -> str:
+    """Those of a result with channels, which a Lambda at a pipeline's end often puts first."""
+    shape = tuple(np.shape(result))
+    if len(shape) != 3 or track.leaf._kind == "masks":
+        return ""
+    is_tensor = torch.is_tensor(result) and track.leaf._kind == "image"
+    return "CHW" if is_tensor or shape[1:] == size != shape[:2] else "HWC"
+
+
+def _planes(result: Any, axes: str) -> Any:
+    """A tensor tells `conversion` that the channels are first."""
+    if not axes:
+        return result
+    planes = as_array(result).transpose([axes.index(axis) for axis in "CHW"])
+    return torch.from_numpy(planes.copy("K"))

@@ -23,6 +23,7 @@ from gpuaug.transforms.base import Transform
 from gpuaug.translation.albumentations import targets
 from gpuaug.translation.albumentations.drawing import blaming
 from gpuaug.translation.albumentations.targets import Targets
+from gpuaug.translation.foreign import Foreign
 from gpuaug.translation.libraries import Fixed
 
 _PIXELS, _NUMBERS = ("image", "images", "mask", "masks"), ("bboxes", "keypoints")
@@ -39,6 +40,7 @@ class Step(Transform):
         self.p = 1.0 if "OneOrOther" in bases else step.p
         self._can_be_forced = "SomeOf" not in bases and (self.p > 0 or "BaseCompose" in bases)
         self._is_costly = body._is_costly
+        self._leaves_targets = "ImageOnlyTransform" in bases and not isinstance(body, Foreign)
         self._reads_targets = getattr(body, "_reads_targets", False)
         self._saves_params = getattr(step, "save_applied_params", False)
         self._seed, self._calls = step.seed, 0
@@ -59,6 +61,14 @@ class Step(Transform):
         is_certain = self.p >= 1 or (is_forced and self._can_be_forced)
         return plan if is_certain else plan.sometimes(self.p)
 
+    def apply(self, plan: Plan) -> None:
+        """Record it on all of the plan's rows."""
+        if self._leaves_targets:
+            plan = copy.copy(plan)
+            plan.tracks = [track for track in plan.tracks if track.leaf._kind == "image"]
+        if plan and plan.tracks:
+            self.body._extend(plan)
+
     def _extend(self, plan: Plan) -> None:
         if not any(getattr(track.leaf, "_is_augmented", False) for track in plan.tracks):
             self._replay(plan, ())
@@ -74,7 +84,7 @@ class Step(Transform):
         with blaming(self.name, plan):
             own = [(t, targets.opened(t, plan.rows, self._processors)) for t in plan.tracks]
         plan.tracks = sorted((track for _, track in own), key=lambda t: t.leaf._kind != "image")
-        self.body._extend(plan)
+        self.apply(plan)
         with blaming(self.name, plan):
             for track, moved in own:
                 if moved is not track:
@@ -186,9 +196,14 @@ def _marked(value: Any, name: str, kind: str) -> Any:
         return value
     if kind == "image":
         return Image(value)
-    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    is_float |= isinstance(value, Image) and value._is_made_float()
-    return Mask(value, dtype=torch.float32) if is_float else Mask(value)
+    is_array = isinstance(value, np.ndarray)
+    is_float = (
+        value._is_made_float() if isinstance(value, Image) else is_array and value.dtype.kind == "f"
+    )
+    dtype = torch.float32 if is_float else torch.int64
+    if is_array and value.ndim == 3:
+        return Mask(value, dtype=dtype, channel_axis=-1)._as_array()
+    return Mask(value, dtype=dtype)
 
 
 @recorder
@@ -199,8 +214,11 @@ def _augmented(plan: Plan) -> None:
 
 
 def _unknown_form(leaf: Any) -> Any:
+    """Only the plan knows what the steps made of its axes and values."""
     if isinstance(leaf, Image):
         leaf._rearranged = leaf._revalued = True
+    elif getattr(leaf, "_axis_count", 0) > 2:
+        leaf._rearranged = True
     return leaf
 
 
