@@ -104,6 +104,9 @@ def test_masks_with_channels_keep_them():
         assert_near(found["mask"], expected["mask"], 0)
         planes = expected["mask"] if transposed else expected["mask"].permute(2, 0, 1)
         assert torch.equal(load([found])["mask"][0], planes)
+    for mask in (MASK[..., None], gpuaug.Image(MASK)[..., None]):
+        found = translate(original)(image=IMAGE, mask=mask)
+        assert found["mask"].shape == load([found])["mask"].shape[1:] == (1, 48, 50)
 
 
 def test_further_targets_follow_and_other_entries_stay():

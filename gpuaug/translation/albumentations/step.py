@@ -203,7 +203,8 @@ def _marked(value: Any, name: str, kind: str) -> Any:
     dtype = torch.float32 if is_float else torch.int64
     if is_array and value.ndim == 3:
         return Mask(value, dtype=dtype, channel_axis=-1)._as_array()
-    return Mask(value, dtype=dtype)
+    has_axis = isinstance(value, Image) and value._rearranged and value._form().axes == "HW1"
+    return Mask(value, dtype=dtype)._with_three_axes() if has_axis else Mask(value, dtype=dtype)
 
 
 @recorder
