@@ -62,9 +62,9 @@ class AsItIs(Foreign):
 
     @staticmethod
     def _call(step: Any, given: Sequence[Any]) -> Sequence[Any]:
-        step, data, (*values, kinds) = own_copy(step), dict[str, Any](), given
-        known, processors, places = getattr(step, "additional_targets", None), {}, list[Any]()
-        added: dict[str, str] = {}
+        """Tracks have no names, so each takes the step's first free one of its kind."""
+        step, (*values, kinds) = own_copy(step), given
+        data, processors, added, places = dict[str, Any](), dict[str, Any](), {}, list[Any]()
 
         def place(value: Any, kind: str, wanted: Iterable[str]) -> str:
             name = next(name for name in chain(wanted, _spare(kind)) if name not in data)
@@ -78,7 +78,7 @@ class AsItIs(Foreign):
                 places.append({name: place(entries[name], k, [name]) for name, k in own.items()})
                 processors = more | processors
             else:
-                named = (n for n, k in (known or step._additional_targets).items() if k == kind)
+                named = (n for n, k in step._additional_targets.items() if k == kind)
                 places.append(value is not None and place(value, kind, [kind, *named]))
         _prepare(step, {name: k for name, k in added.items() if name != k}, processors)
         results = step(force_apply=True, **data)
