@@ -150,7 +150,7 @@ def test_masks_are_resized_as_by_inter_nearest_after_a_flip(size, target):
     mask = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
     original = A.Compose([A.VerticalFlip(p=1), A.Resize(*target)])
     found = translate(original)(image=mask, mask=mask)["mask"]
-    assert np.array_equal(found, original(image=mask, mask=mask)["mask"])
+    assert np.array_equal(np.asarray(found), original(image=mask, mask=mask)["mask"])
 
 
 def chain():

@@ -40,7 +40,7 @@ def _fill(plan: Plan, image: Any, mask: Any, spreads: bool = True) -> Fill:
 
 
 def _pad(plan: Plan, sides: ndarray, border: int, fill: Fill) -> None:
-    (pads,) = sides.any(1).nonzero()
+    pads = np.flatnonzero(sides.any(1))
     warps.pad(plan.where(pads), sides[pads, :2], sides[pads, 2:], fill, opencv.EDGES[border])
 
 
