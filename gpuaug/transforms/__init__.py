@@ -139,7 +139,7 @@ for _kind in (
     ColorJitter, ElasticTransform, GaussianBlur, RandomAffine, RandomCrop, RandomErasing,
     RandomPerspective, RandomResizedCrop, RandomRotation,
 ):  # fmt: skip
-    _kind.get_params = _dispatch.get_params_of(_kind.__name__)  # type: ignore[attr-defined]
+    _kind.get_params = _dispatch.get_params_of(_kind.__name__)  # type: ignore[union-attr]
 
 # So that changing "torchvision" to "gpuaug" is all that an import needs.
 v2 = transforms = _sys.modules[f"{__name__}.v2"] = _sys.modules[__name__]
@@ -150,6 +150,9 @@ def __getattr__(name: str) -> _Any:
     """torchvision's other classes, which a container translates, and helpers for your own."""
     if name == "_setup_size":
         return _dispatch.CLASSES_V1.real(name, name)
+    if name in ("ClampBoundingBoxes", "ConvertBoundingBoxFormat", "Identity", "ToPILImage"):
+        kind = _dispatch.CLASSES_V2.real(name, name)  # Translated at once, to take leaves.
+        return lambda *arguments, **options: Compose([kind(*arguments, **options)])
     if name[0].isupper() or name.startswith(("_utils", "query_", "has_a", "get_")):
         return _dispatch.CLASSES_V2.real(name, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

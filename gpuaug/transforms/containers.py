@@ -30,7 +30,7 @@ def as_transform(step: Any) -> Transform:
 
 def _translated(step: Any) -> Transform:
     if isinstance(step, Transform):
-        return step
+        return step._translation()
     # The one call from this layer to those above it: a translation is made of transforms.
     from gpuaug.translation.libraries import translate
 

@@ -3,6 +3,8 @@
 import inspect
 import pickle
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -12,13 +14,16 @@ import torchvision.transforms as v1
 from torch.testing import assert_close
 from torchvision import tv_tensors
 from torchvision.transforms import functional as F1
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F2
 
 import gpuaug
 from gpuaug import transforms as T
+from gpuaug._errors import Misuse
 from gpuaug.pil import Image as LazyImage
 from gpuaug.samples.tracks import Resolver
 from gpuaug.transforms import functional as F
+from gpuaug.translation.torchvision import STEPS
 from tests.transforms.pictures import load, picture
 
 pytestmark = pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning", "ignore:Anti-alias")
@@ -203,6 +208,7 @@ def test_a_leaf_takes_a_tensors_form_and_a_pictures_again(files, open_file):
         assert F.get_dimensions(tensor) == [3, 40, 52]
         assert (F.get_image_size(image), F.get_image_num_channels(image)) == ([52, 40], 3)
         again = F.to_pil_image(F.hflip(tensor[[2, 0, 1], 5:]))
+        assert again.size == (52, 35)
         scaled = F.convert_image_dtype(F.pil_to_tensor(again), torch.float32)
         return F.normalize(scaled, [0.1, 0.2, 0.3], [0.5, 1, 2])
 
@@ -284,6 +290,20 @@ def test_functionals_of_boxes_alone_give_real_numbers():
     assert F.convert_bounding_box_format(boxes, new_format="XYWH").tolist() == [[1, 2, 4, 8]]
 
 
+def test_boxes_with_no_canvas_are_told_of_tv_tensors():
+    with pytest.raises(Misuse, match="canvas_size"):
+        F.hflip(gpuaug.Boxes([[2, 4, 10, 20]]))
+
+
+def test_a_change_in_place_shows_in_the_input():
+    leaf = F.to_tensor(T.ToPILImage()(gpuaug.Image(picture())))
+    F.normalize(leaf, [0.5], [2], inplace=True)
+    F.erase(leaf, 1, 2, 3, 4, torch.tensor(7), inplace=True)
+    assert_close(
+        load([leaf])[0], F2.erase((picture() / 255 - 0.5) / 2, 1, 2, 3, 4, torch.tensor(7))
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -328,3 +348,23 @@ def test_erasing_that_finds_no_window_changes_nothing():
 def test_bad_arguments_are_named(name, arguments, named):
     with pytest.raises((ValueError, gpuaug.SampleError), match=named):
         load([getattr(F, name)(gpuaug.Image(picture()), *arguments)])
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+def test_the_manuals_table_of_support_is_true():
+    page = Path(__file__).parents[2] / "docs" / "migrate-torchvision.md"
+    rows = re.findall(r"^\| (`.*`) \| (\w+)", page.read_text(), re.MULTILINE)
+    listed = {verb: set(re.findall(r"`(\w+)`", names)) for names, verb in rows}
+    classes = {
+        name: kind
+        for name, kind in vars(v2).items()
+        if isinstance(kind, type) and issubclass(kind, v2.Transform) and name != "Transform"
+    }
+    assert listed["Run"] == set(classes) - set(STEPS)
+    assert listed["Go"] == {
+        n for n in classes if n in T.__all__ and getattr(T, n)._on_batches is True
+    }
+    functions = {name for name, value in vars(F2).items() if inspect.isfunction(value)}
+    kinds = "image", "video", "mask", "bounding_boxes", "keypoints"
+    kernels = {f"{name}_{kind}" for name in functions for kind in kinds}
+    assert listed["Give"] | listed["Are"] == functions - kernels - set(RECORDED)

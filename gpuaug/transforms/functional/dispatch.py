@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuaug._errors import Misuse
 from gpuaug.plan.ops import Present
 from gpuaug.samples import nest
+from gpuaug.samples.annotations import Annotation
 from gpuaug.samples.arrays.forms import current_form, form_of
 from gpuaug.samples.calls import Library, NotRecordable, recorder, say_computed
 from gpuaug.samples.leaves import Image, Leaf, PixelLeaf
 from gpuaug.samples.sources import as_array, is_pil_image
-from gpuaug.samples.tracks import Plan
+from gpuaug.samples.tracks import Plan, outline
 from gpuaug.transforms import conversion
 from gpuaug.transforms.arguments import InterpolationMode
 from gpuaug.transforms.functional import hollow
@@ -48,8 +50,7 @@ class _Torchvision(Library):
         # A leaf again, since the other samples of its batch may have skipped this call.
         axes = "HWC"[: np.ndim(result)] if is_pil_image(result) else "CHW"
         new = leaf._holding(as_array(result), axes)
-        new = present(new, kind="pil" if is_pil_image(result) else "tensor")
-        new._dialect = leaf._dialect
+        new = as_pil(new) if is_pil_image(result) else present(new, kind="tensor")
         leaf.__dict__ = new.__dict__ if result is given[0] else leaf.__dict__
         return new
 
@@ -65,12 +66,24 @@ def present(plan: Plan, kind: Any) -> None:
 TORCHVISION = _Torchvision("torchvision.transforms.v2.functional")
 
 
+def as_pil(leaf: Any) -> Any:
+    # A call to a layer above this one: Pillow's stand-in is made of transforms.
+    from gpuaug.pil.methods import PillowMethods
+
+    return leaf._step(present.step(kind="pil"), _dialect=PillowMethods)
+
+
 def _records_on(kind: type, function: Callable[..., Any]) -> Callable[..., Any]:
     @TORCHVISION.records
     @functools.wraps(function)
     def record(inpt: Any, /, *arguments: Any, **options: Any) -> Any:
         if not isinstance(inpt, kind):
             raise NotRecordable(f"a {type(inpt).__name__}")
+        if isinstance(inpt, Annotation) and not (inpt._canvas or inpt._history):
+            raise Misuse(
+                f"{function.__name__} needs to know the canvas of {inpt!r}. Give it a tv_tensor, "
+                "which has a canvas_size, or use a transform on it and its image together."
+            )
         return function(inpt, *arguments, **options)
 
     @functools.wraps(function)
@@ -102,7 +115,7 @@ def get_params_of(name: str) -> Any:
 
 
 def dimensions(leaf: Any) -> list[int]:
-    track = leaf._track()
+    track = outline(leaf)
     stack = leaf._row_count() if leaf._kind == "masks" else 1
     return [form_of(track).channels if isinstance(leaf, Image) else stack, *track.sizes[0].tolist()]
 

@@ -24,7 +24,7 @@ from gpuaug.transforms.geometry import opencv, sizing, warps
 from gpuaug.transforms.geometry.crops import CenterCrop
 from gpuaug.transforms.geometry.multicrop import FiveCrop, TenCrop
 
-Mode = InterpolationMode | str | int
+Mode = InterpolationMode | int
 Numbers = Sequence[float]
 Paint = float | Numbers | None
 NEAREST = InterpolationMode.NEAREST

@@ -11,7 +11,7 @@ import torch
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.leaves import Image
-from gpuaug.samples.tracks import Track
+from gpuaug.samples.tracks import Track, outline
 
 _LEAF = "_gpuaug_blank"
 
@@ -63,7 +63,7 @@ def after(function: Callable[[Any], Any], tensor: Any) -> Any:
     result = function(_leaf_of(tensor))
     if not isinstance(result, Image):
         return result
-    return outlines(result._track(), type(tensor).__name__)[0].tensor(result)
+    return outlines(outline(result), type(tensor).__name__)[0].tensor(result)
 
 
 def steps_of(tensor: Any) -> list[Any]:

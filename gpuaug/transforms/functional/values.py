@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,10 @@ from gpuaug.samples.arrays.forms import current_form
 from gpuaug.samples.calls import NotRecordable, recorder
 from gpuaug.samples.leaves import Image, Map, Mask
 from gpuaug.samples.sources import as_array
-from gpuaug.samples.tracks import Plan, Recorder
+from gpuaug.samples.tracks import Plan, Recorder, outline
 from gpuaug.transforms import arguments
 from gpuaug.transforms.colour import adjustments, noise, values
-from gpuaug.transforms.functional.dispatch import dimensions, on_images, on_leaves, present
+from gpuaug.transforms.functional.dispatch import as_pil, dimensions, on_images, on_leaves, present
 
 
 @recorder
@@ -83,7 +84,7 @@ def adjust_gamma(inpt: Any, gamma: float, gain: float = 1) -> Any:
 
 @on_images
 def posterize(inpt: Any, bits: int) -> Any:
-    return _adjust(inpt, arguments.whole("bits", bits, 0, 8), step=tones.Posterize)
+    return _adjust(inpt, arguments.whole("bits", operator.index(bits), 0, 8), step=tones.Posterize)
 
 
 @on_images
@@ -165,10 +166,10 @@ def gaussian_noise(inpt: Any, mean: float = 0.0, sigma: float = 0.1, clip: bool 
 def erase(inpt: Any, i: int, j: int, h: int, w: int, v: Any, inplace: bool = False) -> Any:
     if v is inpt:  # As `RandomErasing.get_params` gives when it finds no window.
         return inpt
-    if math.prod((paint := as_array(v)).shape[-2:]) > 1 or inplace or min(i, j) < 0:
-        raise NotRecordable("a v for each pixel, a negative corner or inplace=True")
+    if math.prod((paint := as_array(v)).shape[-2:]) > 1 or min(i, j) < 0:
+        raise NotRecordable("a value for each pixel, or a negative corner")
     window, colour = tuple(map(int, (j, i, j + w, i + h))), arguments.numbers("v", paint)
-    return _changed(inpt, _erase.step(window, colour=colour))
+    return _result(inpt, _changed(inpt, _erase.step(window, colour=colour)), inplace)
 
 
 @recorder
@@ -179,6 +180,10 @@ def _erase(plan: Plan, windows: ndarray, colour: tuple[float, ...]) -> None:
 @on_images
 def normalize(inpt: Any, mean: Sequence[float], std: Sequence[float], inplace: bool = False) -> Any:
     leaf = inpt._step(values.Normalize(mean, std), _floating=True, _revalued=True)
+    return _result(inpt, leaf, inplace)
+
+
+def _result(inpt: Image, leaf: Image, inplace: bool) -> Image:
     if inplace:
         inpt.__dict__ = leaf.__dict__
     return inpt if inplace else leaf
@@ -206,7 +211,7 @@ def to_tensor(pic: Any) -> Any:
         return pil_to_tensor(pic._step(values.ToTensor(), _floating=True))
     if not isinstance(pic, Mask) or pic._reading.remap or pic._reading.threshold is not None:
         return pil_to_tensor(pic)
-    is_scaled = pic._track().sources[0].header.dtype == np.uint8 and not pic._revalued
+    is_scaled = outline(pic).sources[0].header.dtype == np.uint8 and not pic._revalued
     return pil_to_tensor(pic).float() / 255 if is_scaled else pil_to_tensor(pic)
 
 
@@ -225,12 +230,12 @@ def to_image(inpt: Any) -> Any:
     return pil_to_tensor(inpt)
 
 
-@on_images
+@on_leaves
 def to_pil_image(pic: Any, mode: str | None = None) -> Any:
-    if mode not in (None, "L", "RGB", "RGBA"):
+    if mode not in (None, "L", "RGB", "RGBA") or not isinstance(pic, Image | Map):
         raise NotRecordable(f"mode {mode!r}")
-    image = to_dtype(pic, torch.uint8, scale=True)
-    return image._step(present.step(kind="pil"), _dialect=pic._dialect)
+    image = to_dtype(pic, torch.uint8, scale=True) if isinstance(pic, Image) else pic.squeeze()
+    return as_pil(image)
 
 
 @on_leaves
