@@ -17,12 +17,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpuaug._jit import helper
+from gpuaug._jit import helper, inlined
 from gpuaug.backends.cpu.borders import mapped
 from gpuaug.backends.cpu.layout import Packed, Pixels, pointer, size_of
 from gpuaug.plan import passes
 from gpuaug.plan.geometry import FAR
 from gpuaug.plan.passes import CEILING, EDGE_MODE, MATRIX, NEAREST_BIAS, SAMPLING
+from gpuaug.plan.steps import ONE, clamped
 
 _U8, _F32 = np.uint8(0), np.float32(0)
 
@@ -105,28 +106,29 @@ def warp_any(
 ) -> None:
     """Any matrix, interpolation, edge and channel count."""
     gain, sampling, edge = pointer(gains, _F32), int(packed[SAMPLING]), int(packed[EDGE_MODE])
-    taps = 1 if sampling == passes.NEAREST else 2 if sampling == passes.BILINEAR else 4
-    shift = NEAREST_BIAS if taps == 1 else -0.5
-    ceiling = packed[CEILING]
-    if taps == 2 and edge == passes.EDGE:
+    if sampling == passes.BICUBIC:
+        return _warp_bicubic(source, packed, start, stop, y, row, plane_stride, gain, like)
+    if sampling == passes.BILINEAR and edge == passes.EDGE:
         return _warp_bilinear(source, packed, start, stop, y, row, plane_stride, gain, like)
+    blends = sampling == passes.BILINEAR
+    shift = -0.5 if blends else NEAREST_BIAS
     for x in range(start, stop):
         u, v = mapped(packed, MATRIX, x, y)
         u, v = min(max(u + shift, -FAR), FAR), min(max(v + shift, -FAR), FAR)
         left, top = math.floor(u), math.floor(v)
-        across, down = _tap_weights(u - left, taps), _tap_weights(v - top, taps)
-        columns = _tap_offsets(left, taps, source.width, edge, source.pixel_stride)
-        rows = _tap_offsets(top, taps, source.height, edge, source.row_stride)
+        across, down = np.float32((u - left) * blends), np.float32((v - top) * blends)
+        first = folded(left, source.width, edge) * source.pixel_stride
+        second = folded(left + 1, source.width, edge) * source.pixel_stride
+        above = source.address + folded(top, source.height, edge) * source.row_stride
+        below = source.address + folded(top + 1, source.height, edge) * source.row_stride
         for channel in range(source.channels):
-            address, total = source.address + channel * source.channel_stride, 0.0
-            for j in range(taps):
-                for i in range(taps):
-                    weight = down[j] * across[i]
-                    if weight != 0:  # A neighbouring NaN must not spread through no weight.
-                        total += weight * pointer(address + rows[j] + columns[i], like)[0]
-            if ceiling:
-                total = min(max(total, 0.0), ceiling)
-            value = np.float32(total) * gain[channel] + gain[source.channels + channel]
+            a, b = (
+                first + channel * source.channel_stride,
+                second + channel * source.channel_stride,
+            )
+            upper = _between(pointer(above + a, like)[0], pointer(above + b, like)[0], across)
+            lower = _between(pointer(below + a, like)[0], pointer(below + b, like)[0], across)
+            value = _between(upper, lower, down) * gain[channel] + gain[source.channels + channel]
             pointer(row + channel * plane_stride, _F32)[x] = value
 
 
@@ -160,23 +162,58 @@ def _between(first: Any, second: Any, share: Any) -> Any:
 
 
 @helper
-def _tap_weights(t: float, taps: int) -> tuple[float, float, float, float]:
-    if taps < 4:
-        return (1.0, 0.0, 0.0, 0.0) if taps == 1 else (1 - t, t, 0.0, 0.0)
-    # The cubic of torch's grid_sample.
-    s = 1 - t
-    before, after = -0.75 * t * s * s, -0.75 * s * t * t
-    return before, (1.25 * t - 2.25) * t * t + 1, (1.25 * s - 2.25) * s * s + 1, after
+def _warp_bicubic(
+    source: Pixels, packed: Packed, start: int, stop: int, y: int, row: int, plane_stride: int,
+    gain: Any, like: Any,
+) -> None:  # fmt: skip
+    """Its sixteen taps are written out, since loops over them take several times as long."""
+    edge, ceiling = int(packed[EDGE_MODE]), np.float32(packed[CEILING])
+    for x in range(start, stop):
+        u, v = mapped(packed, MATRIX, x, y)
+        columns, across = _cubic_taps(u, source.width, edge, source.pixel_stride)
+        rows, down = _cubic_taps(v, source.height, edge, source.row_stride)
+        for channel in range(source.channels):
+            at = source.address + channel * source.channel_stride
+            lines = (
+                _cubic(at + rows[0], columns, across, like),
+                _cubic(at + rows[1], columns, across, like),
+                _cubic(at + rows[2], columns, across, like),
+                _cubic(at + rows[3], columns, across, like),
+            )
+            total = clamped(_dot(lines, down), ceiling) if ceiling else _dot(lines, down)
+            value = total * gain[channel] + gain[source.channels + channel]
+            pointer(row + channel * plane_stride, _F32)[x] = value
 
 
-@helper
-def _tap_offsets(at: int, taps: int, count: int, edge: int, stride: int) -> tuple[int, ...]:
-    if taps < 4:
-        return folded(at, count, edge) * stride, folded(at + 1, count, edge) * stride, 0, 0
+@inlined
+def _cubic_taps(position: float, count: int, edge: int, stride: int) -> tuple[Any, Any]:
+    """The offsets and weights of the cubic of torch's `grid_sample`."""
+    position = min(max(position - 0.5, -FAR), FAR)
+    at = math.floor(position)
+    t, s = np.float32(position - at), np.float32(1 - (position - at))
+    if t == 0:  # A neighbouring NaN must not spread through no weight.
+        centre, share = folded(at, count, edge) * stride, np.float32(0.25)
+        return (centre, centre, centre, centre), (share, share, share, share)
+    a, b, c = np.float32(-0.75), np.float32(1.25), np.float32(2.25)
+    weights = a * t * s * s, (b * t - c) * t * t + ONE, (b * s - c) * s * s + ONE, a * s * t * t
+    if 0 < at < count - 2:
+        return ((at - 1) * stride, at * stride, (at + 1) * stride, (at + 2) * stride), weights
     return (
         folded(at - 1, count, edge) * stride, folded(at, count, edge) * stride,
         folded(at + 1, count, edge) * stride, folded(at + 2, count, edge) * stride,
-    )  # fmt: skip
+    ), weights  # fmt: skip
+
+
+@inlined
+def _cubic(address: int, offsets: Any, weights: Any, like: Any) -> Any:
+    a, b = pointer(address + offsets[0], like)[0], pointer(address + offsets[1], like)[0]
+    c, d = pointer(address + offsets[2], like)[0], pointer(address + offsets[3], like)[0]
+    return _dot((np.float32(a), np.float32(b), np.float32(c), np.float32(d)), weights)
+
+
+@inlined
+def _dot(a: Any, b: Any) -> Any:
+    return (a[0] * b[0] + a[1] * b[1]) + (a[2] * b[2] + a[3] * b[3])
 
 
 @helper
