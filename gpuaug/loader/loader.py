@@ -57,6 +57,7 @@ class DataLoader(data.DataLoader[T_co]):
     """
 
     sampler = lightning.WatchedSampler()  # type: ignore[assignment]
+    timeout: float = 0
     _skipped_batches = 0
 
     def __init__(

@@ -66,8 +66,12 @@ class TorchLike:
     type = to
 
 
-def _method(operation: Any, *constants: Any) -> Any:
-    return lambda leaf, *others: operation(leaf, *constants, *others)
+def _method(operation: Any) -> Any:
+    return lambda image, other: operation(image, other)
+
+
+def _conversion(dtype: torch.dtype) -> Any:
+    return lambda leaf: leaf.to(dtype)
 
 
 def _in_place(name: str) -> Any:
@@ -82,7 +86,7 @@ for _name, _operation in {"add": "add", "sub": "sub", "mul": "mul", "div": "true
     setattr(TorchLike, _name, _method(getattr(operator, _operation)))
     setattr(TorchLike, f"{_name}_", _method(getattr(operator, f"i{_operation}")))
 for _name in ("long", "int", "short", "bool", "float", "double", "half"):
-    setattr(TorchLike, _name, _method(TorchLike.to, getattr(torch, _name)))
+    setattr(TorchLike, _name, _conversion(getattr(torch, _name)))
 for _name in ("squeeze", "unsqueeze", "clamp"):
     setattr(TorchLike, f"{_name}_", _in_place(_name))
-TorchLike.byte = _method(TorchLike.to, torch.uint8)  # type: ignore[attr-defined]
+TorchLike.byte = _conversion(torch.uint8)  # type: ignore[attr-defined]
