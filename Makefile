@@ -6,6 +6,8 @@ TORCH := torch==2.14.1 torchvision==0.29.1
 COLAB := 'torch==2.11.*' 'torchvision==0.26.*' 'triton==3.6.*' 'numpy==2.1.*' 'numba==0.61.*' \
 	'pillow==11.3.*'
 PYTEST := -m pytest -q -n 2 --dist loadfile
+# Compiling all of torch at install takes minutes, so modules are compiled as they are first used.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu lint bench card test-colab test-newest
 
@@ -35,11 +37,11 @@ card:
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q $(TORCH) -e .
+	$(BIN)/pip install -q --no-compile $(TORCH) -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	$(BIN)/pip install -q --no-compile $(TORCH) -e '.[dev]'
 	touch $@
 
 # Colab's versions of these go in first. Installing gpuaug must then leave each of them as it is.
