@@ -16,7 +16,7 @@ from gpuaug.samples.columns import CLIPPED_ANYWAY, Column, Table
 from gpuaug.samples.leaves import Masks
 from gpuaug.samples.planning import kept_rows
 from gpuaug.samples.sources import InMemory
-from gpuaug.samples.tracks import Plan, rerooted
+from gpuaug.samples.tracks import Plan, outline, rerooted
 from gpuaug.transforms.base import Transform
 from gpuaug.translation.libraries import Fixed, Untranslatable
 
@@ -112,16 +112,16 @@ def _real_boxes(column: Column) -> dict[Column, Any]:
     """As in torchvision, a box that is lost has no size, until it is sanitized with its fields."""
     from torchvision.tv_tensors import BoundingBoxes
 
-    track = column.leaf._track()
-    moved, rows, real = MovedBoxes(track), slice(None), {}
+    track = outline(column.leaf)
+    moved, real = MovedBoxes(track), {}
     (boxes,) = track.leaf._as_given(moved, track.sizes)
     boxes[~moved.keep] = 0
     if any(type(op) is DropSmallBoxes for _, op in track.ops):
         column.adopt_labels()
-        rows, picks = moved.keep, track.leaf._rows_of(moved.keep)
+        boxes, picks = boxes[moved.keep], track.leaf._rows_of(moved.keep)
         real = {field: _picked(field.values[0], picks) for _, field in column.fields}
     options = {"format": track.leaf._format, "canvas_size": tuple(track.sizes[0].tolist())}
-    return {**real, column: BoundingBoxes(boxes[rows], **options)}
+    return {**real, column: BoundingBoxes(boxes, **options)}
 
 
 def _picked(field: Any, picks: np.ndarray) -> Any:

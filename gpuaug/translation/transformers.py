@@ -106,7 +106,7 @@ class _Processor(_StandIn):
             results["labels"] = _each(segmentation_maps, self._labels, return_tensors)
         return BatchFeature(results)
 
-    def _variant(self, options: dict[str, Any]) -> Transform:
+    def _variant(self, options: dict[str, Any]) -> Any:
         """A call's options stand in for the processor's own."""
         if (key := repr(options)) not in self._variants:
             if unknown := [name for name in options if not hasattr(self._processor, name)]:

@@ -46,20 +46,19 @@ def test_the_readmes_example_gives_the_right_batch_through_the_kernel(
     monkeypatch.setattr(
         routes, "choose", lambda passed, _, size: routes.candidates(passed, size)[0]
     )
-    before, after = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[:2]
+    example = re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1]
     names = {"__name__": "example"}
-    exec(before.partition("images, indices =")[0], names)  # That code fails on a grey photo.
     torch.manual_seed(0)
     with pytest.warns(gpuaug.GpuaugWarning, match="nvidia.dali is not installed"):
-        exec(after, names)
+        exec(example, names)
     with names["loader"] as loader:
         assert "resample: the fused Triton kernel on cuda:0" in loader.explain()
     torch.manual_seed(0)
     options = {"shuffle": True, "transform": names["transform"], "device": "cpu"}
-    ((expected, indices),) = gpuaug.DataLoader(loader.dataset, 8, **options)
+    expected, labels = next(iter(gpuaug.DataLoader(loader.dataset, 8, **options)))
     images = names["images"]
     assert (images.device, images.shape) == (torch.device("cuda:0"), (8, 3, 224, 224))
-    assert torch.equal(names["indices"], indices)
+    assert names["labels"] == labels
     assert mean_levels(images, expected) < 0.5  # The CPU rounds after a resize.
     assert card is None or card.count("triton images")
 

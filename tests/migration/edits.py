@@ -3,7 +3,8 @@
     python -m tests.migration.edits opencv_scenes
 
 prints one. Imports are swapped, `torch.from_numpy` and `np.array` are removed, and the loader is
-renamed, by rule. `MARKS` says which expressions are wrapped as pipelines and marked as masks.
+renamed, by rule. One program spells the former `torch.as_tensor`, and one the latter
+`np.ascontiguousarray`. `MARKS` says which expressions are wrapped as pipelines and marked as masks.
 """
 
 import ast
@@ -17,7 +18,7 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
 # `gpuaug.Mask`, each as it reads once `torch.from_numpy` and `np.array` have gone.
 MARKS = {
     "albumentations_cars": (["A.Compose(steps)"], []),
-    "albumentations_change": (["A.Compose([*steps"], []),
+    "albumentations_change": (["A.Compose([*steps"], ["io.imread(self.root / 'binary'"]),
     "albumentations_leaves": (["get_transforms(train)"], []),
     "albumentations_streets": (["training_augmentation() if"], []),
     "albumentations_wheat": (["get_transform(train)"], []),

@@ -25,6 +25,9 @@ DRAWN_BY_GPUAUG = [
 ]
 # Hugging Face's `datasets` decodes each file before the user's code sees it.
 COMPUTES_PIXELS = ["transformers_vit"]
+# These meet the two differences in the manual: a resize and a turn are sampled once, and Pillow
+# breaks exact ties both ways within one row.
+MOVES_MASK_EDGES = ["torchvision_joint", "torchvision_segmentation"]
 PASSES = 25
 
 
@@ -71,6 +74,16 @@ def in_unit_range(image):
     return image / 255 if image.dtype == torch.uint8 else image.float()
 
 
+def assert_only_edges_differ(found, expected):
+    """Each id is the library's there or a pixel away, and no shift of its mask would fit better."""
+    height, width = expected.shape[-2:]
+    padded = torch.nn.functional.pad(expected, (1, 1, 1, 1), mode="replicate")
+    shifts = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
+    matches = torch.stack(shifts) == found
+    assert matches.any(0)[:, 1:-1, 1:-1].all()
+    assert (matches.sum((2, 3)).argmax(0) == 4).all()
+
+
 @pytest.mark.parametrize(
     ("name", "train"),
     [(n, t) for n in edits.NAMES for t in (False, True) if not (t and n in DRAWN_BY_GPUAUG)],
@@ -88,7 +101,10 @@ def test_the_same_draws_give_the_same_batch(root, name, train):
             assert levels.mean((-3, -2, -1)).max() < 2, path
         elif is_pixels(expected):
             assert found.shape == expected.shape
-            assert torch.equal(found.double(), expected.double()), path
+            if name in MOVES_MASK_EDGES:
+                assert_only_edges_differ(found, expected)
+            else:
+                assert torch.equal(found.double(), expected.double()), path
             assert found.dtype == (torch.float32 if expected.is_floating_point() else torch.int64)
         elif torch.is_tensor(expected):
             torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-5)
