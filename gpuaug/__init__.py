@@ -15,7 +15,8 @@ from gpuaug.plan.draws import rng
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.collate import pad_collate
 from gpuaug.samples.geometry import Geometry
-from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks
+from gpuaug.samples.leaves import Group, Image
+from gpuaug.samples.maps import Depth, Mask, Masks
 from gpuaug.storage import Cache
 from gpuaug.translation.libraries import translate
 

@@ -18,7 +18,8 @@ from gpuaug.plan.ops import TRANSPOSED, Cast, Colour, Fill, Present, Warp, orien
 from gpuaug.plan.steps.filters import blur_within
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.calls import Library, NotRecordable, recorder
-from gpuaug.samples.leaves import Image, Map
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Map
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.geometry import opencv, warps
 

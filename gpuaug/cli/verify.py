@@ -26,7 +26,7 @@ from gpuaug.datasets.inspection import MaskIds, inspect, unlike_samples
 from gpuaug.datasets.lists.dataset import KINDS
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.text import decoded
-from gpuaug.samples.leaves import Mask
+from gpuaug.samples.maps import Mask
 from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.sources.archives import ArchiveWarning
 

@@ -17,7 +17,8 @@ from gpuaug.datasets.findings import Finding, collecting
 from gpuaug.datasets.shards.dataset import Shards
 from gpuaug.plan.geometry import Size
 from gpuaug.samples.annotations import Boxes
-from gpuaug.samples.leaves import Image, Mask
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Mask
 from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.opened import EncodedImage
 

@@ -15,7 +15,7 @@ from gpuaug.datasets.base import FileDataset, Options
 from gpuaug.datasets.findings import fault, report
 from gpuaug.datasets.packed import Pairs, Paths
 from gpuaug.datasets.reading import files
-from gpuaug.samples.leaves import Mask
+from gpuaug.samples.maps import Mask
 
 IMAGE_FOLDERS = ("images", "JPEGImages", "imgs", "image", "img", "img_dir")
 MASK_FOLDERS = (

@@ -9,6 +9,7 @@ import PIL.Image
 from gpuaug.pil import methods
 from gpuaug.samples import leaves
 from gpuaug.samples.calls import NotRecordable
+from gpuaug.samples.maps import Map
 
 __all__ = ["Image", "fromarray", "new", "open"]
 
@@ -33,7 +34,7 @@ def open(fp: Any, mode: str = "r", formats: Any = None) -> Any:
 @_library.records
 def fromarray(obj: Any, mode: str | None = None) -> Any:
     """Give a leaf Pillow's methods again, or make one of an array."""
-    if not isinstance(obj, leaves.Image | leaves.Map):
+    if not isinstance(obj, leaves.Image | Map):
         return methods.leaf_of(PIL.Image.fromarray(obj, *[mode] * bool(mode)))
     leaf, axes = obj._with(_dialect=methods.PillowMethods), obj._form().axes
     if axes not in ("HW", "HWC") or mode not in (None, leaf.mode):

@@ -16,7 +16,8 @@ from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.geometry import Geometries, Geometry
-from gpuaug.samples.leaves import Image, Mask, Masks, PixelLeaf
+from gpuaug.samples.leaves import Image, PixelLeaf
+from gpuaug.samples.maps import Mask, Masks
 from gpuaug.samples.tags import KIND, LOOK, ROLE, inherit, kind_of, look_of, role_of
 
 Sample = tuple[Table, int]

@@ -16,7 +16,8 @@ from gpuaug.plan.rows import Unalike, common
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.jobs import Results
-from gpuaug.samples.leaves import Group, Image, Leaf, Mask, Masks, PixelLeaf
+from gpuaug.samples.leaves import Group, Image, Leaf, PixelLeaf
+from gpuaug.samples.maps import Mask, Masks
 from gpuaug.samples.nest import SCALARS, Path
 from gpuaug.samples.sources import InMemory, is_pil_image
 from gpuaug.samples.tracks import is_costly

@@ -18,6 +18,7 @@ from gpuaug.device import download
 from gpuaug.plan.passes import Programs, coarsest_reductions, fit_to_patches
 from gpuaug.plan.rows import groups, picked
 from gpuaug.samples.sources import InMemory
+from gpuaug.samples.tracks import Track
 from gpuaug.storage.opened import DecodedOnce
 
 _ID_RANGES = {torch.bool: (0, 1)} | {
@@ -65,6 +66,10 @@ class Job:
     results: Results
     column: Hashable = None
     stacks: bool = True
+
+    @classmethod
+    def of(cls, programs: Programs, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        return cls(programs, list(track.sources), np.arange(len(track.sources)), dtype, results)
 
     def __len__(self) -> int:
         return len(self.rows)

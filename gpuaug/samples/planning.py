@@ -22,7 +22,8 @@ from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.geometry import Geometry, geometries_of
 from gpuaug.samples.jobs import Job, share_decoding
-from gpuaug.samples.leaves import Image, Masks
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Masks
 from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import OpenFiles, Plan, Resolver, Track
 

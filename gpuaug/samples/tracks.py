@@ -95,6 +95,11 @@ class Track:
         """One that stands for all."""
         return self.leaves[0]
 
+    @property
+    def channels(self) -> ndarray:
+        """Of each source, as it is read."""
+        return np.array([source.channels for source in self.sources])
+
     def take(self, rows: Rows) -> Track:
         sources = picked(self.sources, rows) if self.sources else []
         ops = [(rows.searchsorted(own), op) for own, op in self._ops_on(rows, invert=False)]

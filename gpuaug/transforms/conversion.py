@@ -15,7 +15,8 @@ from gpuaug.plan.ops import Cast, Colour, Ops, Present
 from gpuaug.plan.rows import groups
 from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.arrays.forms import form_of
-from gpuaug.samples.leaves import Image, Masks, PixelLeaf
+from gpuaug.samples.leaves import Image, PixelLeaf
+from gpuaug.samples.maps import Masks
 from gpuaug.samples.sources import InMemory, as_array, in_memory, is_pil_image
 from gpuaug.samples.tracks import Plan, Track
 

@@ -13,7 +13,7 @@ from gpuaug._errors import warn_once
 from gpuaug.plan.ops import Cast, ClipBoxes, DropSmallBoxes, Present
 from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.columns import CLIPPED_ANYWAY, Column, Table
-from gpuaug.samples.leaves import Masks
+from gpuaug.samples.maps import Masks
 from gpuaug.samples.planning import kept_rows
 from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Plan, outline, rerooted

@@ -14,7 +14,8 @@ from gpuaug.plan.ops import Colour, Fill, crop
 from gpuaug.plan.steps.channels import GreyToRgb
 from gpuaug.samples.arrays import forms, formulas
 from gpuaug.samples.calls import Library
-from gpuaug.samples.leaves import Image, Mask
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Mask
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.arguments import BILINEAR
 from gpuaug.transforms.base import Transform

@@ -16,7 +16,7 @@ from gpuaug.codecs.limits import limits
 from gpuaug.codecs.types import Header, Reading
 from gpuaug.datasets.findings import naming
 from gpuaug.plan.geometry import Size
-from gpuaug.samples.leaves import Masks
+from gpuaug.samples.maps import Masks
 from gpuaug.samples.sources import InMemory
 
 _FARTHEST_POINT = 10**6

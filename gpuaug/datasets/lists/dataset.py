@@ -19,7 +19,7 @@ from gpuaug.datasets.packed import Numbers, Packed, Pairs, Paths, Texts
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.resolver import Resolver
 from gpuaug.datasets.reading.text import lines_of
-from gpuaug.samples.leaves import Mask
+from gpuaug.samples.maps import Mask
 
 _MOST_NUMBERED_CLASSES = 2**17
 KINDS = ("int", "float", "class", "text", "mask", "multi")

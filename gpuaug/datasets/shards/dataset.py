@@ -23,7 +23,8 @@ from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.text import decoded, parse_json
 from gpuaug.datasets.shards import targets
 from gpuaug.datasets.shards.index import Index, read_index
-from gpuaug.samples.leaves import Image, Mask, PixelLeaf
+from gpuaug.samples.leaves import Image, PixelLeaf
+from gpuaug.samples.maps import Mask
 from gpuaug.storage import list_files, name_of, read_bytes
 from gpuaug.storage.failures import persist
 from gpuaug.storage.sources import blocks

@@ -19,7 +19,8 @@ from gpuaug.datasets.base import FileDataset
 from gpuaug.datasets.layouts import PlainImages
 from gpuaug.datasets.shards import targets
 from gpuaug.plan.geometry import Size
-from gpuaug.samples.leaves import Image, Mask
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Mask
 from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.cache.compact import LONGEST_JPEG_SIDE
 from gpuaug.storage.cache.shrinking import stored_size

@@ -14,7 +14,7 @@ from gpuaug._errors import BadSample
 from gpuaug.datasets.coco import masks as coco_masks
 from gpuaug.plan.geometry import Size
 from gpuaug.samples.annotations import Boxes, Keypoints
-from gpuaug.samples.leaves import Masks
+from gpuaug.samples.maps import Masks
 from gpuaug.transforms import Resize
 
 _MARK = "gpuaug"

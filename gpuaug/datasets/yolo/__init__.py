@@ -28,7 +28,7 @@ from gpuaug.datasets.yolo.labels import FOR_POSES, Labels, check_pose, check_rot
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.points import areas
 from gpuaug.samples.annotations import Keypoints
-from gpuaug.samples.leaves import Masks
+from gpuaug.samples.maps import Masks
 from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Plan, Track
 from gpuaug.storage import exists, name_of

@@ -90,9 +90,8 @@ def _from_bgr(pair: tuple[Any, int]) -> tuple[Any, int]:
 def _computed_labels(track: Track, linear: _Linear) -> ndarray:
     """The image's values, but with nearest sampling."""
     say_computed("A Mask whose values were scaled or shifted")
-    channels = np.array([track.sources[0].channels])
-    programs = fuse_maps(track.ops, track.start, channels, 0, labels=True)
-    (stored,) = Job(programs, track.sources, np.arange(1), torch.float32, Results(1)).render_now()
+    programs = fuse_maps(track.ops, track.start, track.channels, 0, labels=True)
+    (stored,) = Job.of(programs, track, torch.float32, Results(1)).render_now()
     values = formulas.scaled(stored.numpy().transpose(1, 2, 0) @ linear.weights.T, 1, linear.offset)
     return values if forms.form_of(track).dtype.kind == "f" else values.astype(np.int64)
 

@@ -14,7 +14,7 @@ from gpuaug.plan.ops import Displace, Fill, Values
 from gpuaug.plan.rows import common, objects
 from gpuaug.samples.arrays.forms import fill_of
 from gpuaug.samples.calls import NotRecordable, recorder
-from gpuaug.samples.leaves import Mask, Masks
+from gpuaug.samples.maps import Mask, Masks
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms import arguments, conversion

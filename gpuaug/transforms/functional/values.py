@@ -19,7 +19,8 @@ from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.noise import Erase
 from gpuaug.samples.arrays.forms import current_form
 from gpuaug.samples.calls import NotRecordable, recorder
-from gpuaug.samples.leaves import Image, Map, Mask
+from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Map, Mask
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Recorder, outline
 from gpuaug.transforms import arguments

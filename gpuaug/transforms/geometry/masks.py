@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaug.plan.ops import Warp
-from gpuaug.samples.leaves import Mask
+from gpuaug.samples.maps import Mask
 from gpuaug.samples.tracks import Plan
 from gpuaug.storage.opened import kept_whole
 from gpuaug.transforms.geometry import warps

@@ -22,7 +22,8 @@ from gpuaug.samples.annotations import Boxes, Keypoints
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.columns import Table
 from gpuaug.samples.jobs import Job, Results
-from gpuaug.samples.leaves import Depth, Group, Image, Mask, Masks, PixelLeaf
+from gpuaug.samples.leaves import Group, Image, PixelLeaf
+from gpuaug.samples.maps import Depth, Mask, Masks
 from gpuaug.samples.nest import Path
 from gpuaug.samples.planning import Planner
 from gpuaug.samples.sources import InMemory, as_array

@@ -14,7 +14,7 @@ from gpuaug._errors import BadSample
 from gpuaug.plan import geometry, ops
 from gpuaug.plan.ops import Fill
 from gpuaug.plan.rows import groups
-from gpuaug.samples.leaves import Mask, Masks
+from gpuaug.samples.maps import Mask, Masks
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.geometry import opencv, warps

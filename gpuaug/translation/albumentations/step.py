@@ -16,7 +16,8 @@ from gpuaug.plan.draws import TableDraws, is_in_scope, nested_scope
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation, Boxes
 from gpuaug.samples.calls import recorder
-from gpuaug.samples.leaves import Image, Leaf, Mask, Masks
+from gpuaug.samples.leaves import Image, Leaf
+from gpuaug.samples.maps import Mask, Masks
 from gpuaug.samples.sources import InMemory, as_array, is_pil_image
 from gpuaug.samples.tracks import History, Plan, Recording, Resolver, Track
 from gpuaug.transforms.base import Transform
