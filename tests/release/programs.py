@@ -244,6 +244,21 @@ def translated():
     return stacked(transform=v2.Compose([*steps, v2.RandomApply([v2.ColorJitter(0.5, 0.5)])]))
 
 
+def albumentations():
+    import albumentations as A
+
+    colour = A.OneOf([A.RandomBrightnessContrast(), A.RGBShift(), A.RandomGamma()])
+    steps = [A.Affine(scale=(0.8, 1.2), rotate=(-20, 20)), A.RandomCrop(24, 24), A.D4(), colour]
+    return two_epochs(Samples(segmented, 8), transform=A.Compose(steps))
+
+
+def timm():
+    from timm.data import create_transform
+
+    steps = create_transform(32, is_training=True, normalize=False, auto_augment="rand-m5-n1")
+    return two_epochs(Samples(picture, 8), transform=steps)
+
+
 def untranslated():
     steps = T.Compose([FLIP, T.ToTensor(), dimmed, dimmed_by_torch, CROP])
     return two_epochs(Samples(picture, 6), transform=steps)
@@ -276,6 +291,8 @@ LOADERS = {
     "after calls in __getitem__": lambda: stacked(Samples(numbered, 6, TURN, FLIP, TURN)),
     "with rng() in batch_transform": lambda: stacked(batch_transform=with_batch_draws),
     "with torchvision's steps": translated,
+    "with Albumentations' steps": albumentations,
+    "with timm's steps": timm,
     "with functions as steps": untranslated,
 }
 
