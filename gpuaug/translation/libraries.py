@@ -8,7 +8,7 @@ step of that class and gives a `Transform`, or raises `Untranslatable`. The modu
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -55,6 +55,8 @@ def translate(pipeline: Any, *, strict: bool = False) -> Transform:
 
 def _translated(step: Any) -> Transform:
     if isinstance(step, Transform):
+        if (refused := _refused.get()) is not None:
+            refused += [part._refusal for part in steps_in(step) if hasattr(part, "_refusal")]
         return step
     if isinstance(step, type):
         raise TypeError(f"{step.__name__} is a class. Make a transform of it: {step.__name__}().")
@@ -71,15 +73,26 @@ def _translated(step: Any) -> Transform:
         except Untranslatable as obstacle:
             why = f"cannot be translated ({str(obstacle).rstrip('.')})"
     foreign = getattr(library, "untranslated", Foreign)(step)
+    getattr(foreign, "body", foreign)._refusal = refusal = f"{foreign.name} {why}"
     if (refused := _refused.get()) is not None:
-        refused.append(f"{foreign.name} {why}")
+        refused.append(refusal)
     else:
         warn_once(
-            f"{foreign.name} {why}, so it runs as it is: on the CPU, one sample at a time, with "
+            f"{refusal}, so it runs as it is: on the CPU, one sample at a time, with "
             "the steps before it. To keep the work on the device, use gpuaug.transforms.Lambda "
             "for a function of pixels, or derive from gpuaug.transforms.Geometric."
         )
     return foreign
+
+
+def steps_in(step: Any) -> Iterator[Any]:
+    """The steps in a container, or the step itself."""
+    body = getattr(step, "body", step)  # Albumentations' steps are a chance around one.
+    if hasattr(body, "transforms") and not isinstance(body, Foreign):
+        for part in body.transforms:
+            yield from steps_in(part)
+    else:
+        yield body if isinstance(body, Foreign) else step
 
 
 class Native(Transform):

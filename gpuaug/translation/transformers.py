@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class _StandIn(Transform):
             raise AttributeError(name)
         return getattr(self._processor, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name == "name"
+        super().__setattr__(name, value) if is_own else setattr(self._processor, name, value)
+
     def preprocess(self, *arguments: Any, **options: Any) -> Any:
         return self(*arguments, **options)
 
@@ -61,6 +66,7 @@ class _Processor(_StandIn):
     def __init__(self, processor: Any) -> None:
         name, options = type(processor).__name__, processor.to_dict()
         self._processor, self._variants = processor, dict[str, Transform]()
+        self._settings = repr(vars(processor))
         self._takes_maps = name.startswith("Segformer")
         self._converts = options.get("do_convert_rgb")
         if options.get("do_pad"):
@@ -71,7 +77,7 @@ class _Processor(_StandIn):
         if options.get("do_resize"):
             steps.append(_resize(dict(processor.size), processor.resample))
         if options.get("do_center_crop") and not self._takes_maps:
-            steps.append(Native(_center_crop, processor))
+            steps.append(Native(partial(_center_crop, dict(processor.crop_size)), processor))
         if self._converts:
             steps.append(Native(_to_rgb, processor))
         # It multiplies whatever it is given, so floats in [0, 1] are scaled a second time.
@@ -82,10 +88,10 @@ class _Processor(_StandIn):
         self._steps = ours.Compose(steps)
 
     def _extend(self, plan: Plan) -> None:
-        self._steps._extend(plan)
+        (self._variant({}) or self._steps)._extend(plan)
 
     def _replay(self, plan: Plan, steps: Sequence[Transform]) -> None:
-        self._extend(plan)
+        self._steps._extend(plan)
         if isinstance(plan.tracks[0].leaf, Image):
             plan.add(forms.current_form(plan)._replace(axes="CHW"))
 
@@ -94,9 +100,9 @@ class _Processor(_StandIn):
     ) -> Any:
         from transformers import BatchFeature
 
-        if options := {name: value for name, value in options.items() if value is not None}:
+        if variant := self._variant({k: v for k, v in options.items() if v is not None}):
             maps = () if segmentation_maps is None else (segmentation_maps,)
-            return self._variant(options)(images, *maps, return_tensors=return_tensors)
+            return variant(images, *maps, return_tensors=return_tensors)
         results = {"pixel_values": _each(images, self._image, return_tensors)}
         if segmentation_maps is not None:
             if not self._takes_maps:
@@ -108,8 +114,11 @@ class _Processor(_StandIn):
         return BatchFeature(results)
 
     def _variant(self, options: dict[str, Any]) -> Any:
-        """A call's options stand in for the processor's own."""
-        if (key := repr(options)) not in self._variants:
+        """Another translation, if a call has options or the processor has been changed since."""
+        settings = repr(vars(self._processor))
+        if settings == self._settings and not options:
+            return None
+        if (key := settings + repr(options)) not in self._variants:
             if unknown := [name for name in options if not hasattr(self._processor, name)]:
                 raise Misuse(f"{self!r} has no option {unknown}. Leave it out of the call.")
             self._variants[key] = translate(type(self._processor)(**self.to_dict() | options))
@@ -136,7 +145,8 @@ class _Processor(_StandIn):
 
 def _each(given: Any, record: Callable[[Any], Any], stacks: Any) -> Any:
     """A list of leaves or, in place of a stack of one, that leaf with a first axis."""
-    leaves = list(map(record, given if isinstance(given, list | tuple) else [given]))
+    is_stack = isinstance(given, np.ndarray | torch.Tensor) and given.ndim == 4
+    leaves = list(map(record, given if is_stack or isinstance(given, list | tuple) else [given]))
     return leaves[0][None] if stacks and len(leaves) == 1 else leaves
 
 
@@ -161,8 +171,8 @@ def _resize(size: dict[str, int], resample: Any) -> Transform:
         raise Untranslatable(error) from error
 
 
-def _center_crop(plan: Plan, processor: Any) -> None:
-    sizes = warps.for_each(plan, (processor.crop_size["height"], processor.crop_size["width"]))
+def _center_crop(size: dict[str, int], plan: Plan, processor: Any) -> None:
+    sizes = warps.for_each(plan, (size["height"], size["width"]))
     # Where padding is odd, those built on torchvision put the extra pixel last, and others first.
     backend = getattr(processor, "backend", None)
     is_last = backend == "torchvision" or type(processor).__name__.endswith("Fast")

@@ -67,6 +67,23 @@ def test_options_given_at_first_or_in_the_call(kind, options):
     assert_close(load(plain(photos(), **options)["pixel_values"]), processor, photos())
 
 
+@pytest.mark.parametrize("through_translation", [False, True])
+def test_a_processor_may_be_changed_after_its_translation(through_translation):
+    translation = gpuaug.translate(processor := make("Segformer"))
+    changed = translation if through_translation else processor
+    changed.size, changed.do_reduce_labels = SQUARE, True
+    assert_close(load(list(map(gpuaug.Image, photos())), translation), processor, photos())
+    ids = np.arange(64 * 64).reshape(64, 64).astype(np.uint8)
+    found, expected = (p(photos()[0], ids)["labels"][0] for p in (translation, processor))
+    assert torch.equal(load([found])[0], expected)
+    assert not np.array_equal(expected, ids)
+
+
+def test_a_stack_is_several_images():
+    processor, stack = make("ViT", size=SQUARE), np.stack([p.resize((50, 40)) for p in photos()])
+    assert_close(load(gpuaug.translate(processor)(stack)["pixel_values"]), processor, stack)
+
+
 CALLS = {
     "[0]": lambda p, x: p(images=x, return_tensors="pt")["pixel_values"][0],
     "squeeze": lambda p, x: p(x, return_tensors="pt").pixel_values.squeeze(),

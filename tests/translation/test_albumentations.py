@@ -413,6 +413,78 @@ def test_the_loader_gives_steps_their_other_keys_and_moves_nested_leaves_once():
     assert_near(batch["more"]["ids"][1], MASK[10:30, 44:4:-1], 0)
 
 
+def _dot(y, x):
+    return np.pad(np.ones((1, 1), np.uint8), ((y, 59 - y), (x, 79 - x)))
+
+
+def _minus_one(mask, **_):
+    return mask - 1
+
+
+def _on_tensors(tensor, **_):
+    return tensor.flip(0)
+
+
+NEAR = A.CropNonEmptyMaskIfExists
+PLANES = np.dstack([MASK, _dot(40, 70)]).astype(np.float32)
+ODD_CASES = {
+    "planes": (lambda: [NEAR(1, 1, ignore_channels=[0])], {"mask": PLANES}),
+    "extra mask first": (lambda: [NEAR(1, 1)], {"extra": MASK, "mask": _dot(9, 70)}),
+    "listed masks": (lambda: [NEAR(1, 1)], {"masks": [MASK * 0, _dot(50, 3)]}),
+    "fill by channel": (lambda: [A.Pad(2, fill_mask=(0, 1))], {"mask": PLANES}),
+    "wide ids": (lambda: [A.Lambda(mask=_minus_one)], {"mask": _dot(1, 1).astype(np.int64)}),
+    "grey": (lambda: [], {"image": IMAGE[..., 0].copy()}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
+@pytest.mark.parametrize("name", ODD_CASES)
+def test_steps_see_targets_as_the_library_shows_them(name):
+    steps, sample = ODD_CASES[name][0](), {"image": IMAGE} | ODD_CASES[name][1]
+    original = A.Compose(
+        [*steps, A.Normalize(), ToTensorV2(True)], additional_targets={"extra": "mask"}
+    )
+    expected = original(**sample)
+    for batch in load([translate(original)(**sample)]), load([sample], original):
+        for key in sample.keys() - {"masks"}:
+            assert_near(batch[key][0], expected[key], 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
+def test_a_step_after_the_last_conversion_gets_tensors():
+    original = A.Compose([CROP, A.Normalize(), ToTensorV2(), A.Lambda(image=_on_tensors)])
+    assert_near(load([{"image": IMAGE}], original)["image"][0], original(image=IMAGE)["image"], 0)
+
+
+def test_misuse_of_a_translation_is_named():
+    inner = A.Compose([A.HorizontalFlip()], additional_targets={"depth": "mask"})
+    aug = translate(A.Compose([inner]))
+    with pytest.raises(ValueError, match=r"'depth'.*outermost Compose"):
+        aug(image=IMAGE, depth=MASK)
+    with pytest.raises(ValueError, match="as in image="):
+        aug(IMAGE)
+    with pytest.raises(AttributeError, match=r"gpuaug\.translate last"):
+        A.Compose([aug])
+    with pytest.warns(gpuaug.GpuaugWarning, match="Shifted"):
+        mixed = T.Compose([A.Compose([Shifted()])])
+    with pytest.raises(ValueError, match="Shifted has no translation"):
+        translate(mixed, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
+def test_explain_names_the_steps_of_a_pipeline_with_boxes():
+    steps = [CROP, Shifted(p=1), A.CoarseDropout(fill_mask=9, p=1)]
+    original = A.Compose(steps, A.BboxParams("pascal_voc"))
+    sample = {"image": IMAGE, "mask": MASK, "bboxes": BOXES}
+    called = gpuaug.DataLoader(Calling(translate(original), 1, **sample)).explain()
+    given = gpuaug.DataLoader([sample], transform=original).explain()
+    assert "on sample['image']: Crop, CoarseDropout\n" in called
+    assert "Recorded in __getitem__" not in given
+    for text in called, given:
+        assert "would relieve: Shifted\n" in text
+        assert re.findall("steps: (.*)", text) == ["Erase", "EraseMaps"]
+
+
 def test_the_manual_lists_exactly_the_native_steps():
     page = (Path(__file__).parents[2] / "docs" / "migrate-albumentations.md").read_text()
     section = page.partition("## Native steps")[2].partition("\n## ")[0]

@@ -17,8 +17,9 @@ from gpuaug.loader.resume import randomness
 from gpuaug.loader.resume.order import generators_of
 from gpuaug.loader.workers.fetching import NO_ROW, Fetched, Fetcher, FetchRequest
 from gpuaug.loader.workers.reuse import ReuseGuard
-from gpuaug.plan.ops import ArrayForm, Barrier, Cast, Colour, Op, Present, Warp
+from gpuaug.plan.ops import ArrayForm, Barrier, Cast, Colour, Displace, Op, Present, Warp
 from gpuaug.plan.passes import COPY, SAMPLINGS, Programs
+from gpuaug.plan.steps.noise import EraseMaps
 from gpuaug.samples import nest
 from gpuaug.samples.calls import collecting_computed
 from gpuaug.samples.columns import Table
@@ -30,11 +31,13 @@ from gpuaug.storage.store import Store
 from gpuaug.transforms.base import Transform
 from gpuaug.transforms.containers import as_transform
 from gpuaug.translation.foreign import Foreign
+from gpuaug.translation.libraries import steps_in
 
 if TYPE_CHECKING:
     from gpuaug.loader import DataLoader
 
 _MOST_TRIED = 8
+_UNSEEN_IN_IMAGES = ArrayForm, Barrier, EraseMaps, Present
 
 
 def explain(loader: DataLoader) -> Text:
@@ -116,10 +119,12 @@ def _rendering(loader: DataLoader, fetched: Fetched) -> Iterator[str]:
 
 def _steps(loader: DataLoader, table: Table, transform: Transform | None) -> Iterator[str]:
     places = {
-        f"in __getitem__, on {nest.describe(column.path)}": [*_recorded(column.leaf._history)]
+        f"in __getitem__, on {nest.describe(column.path)}": [
+            *_recorded(column.leaf._history, transform)
+        ]
         for column in table.leaves
     }
-    places["from transform="] = [*_parts(transform)] if transform else []
+    places["from transform="] = [*steps_in(transform)] if transform else []
     foreign = dict[str, None]()
     for place, steps in places.items():
         foreign |= {step.name: None for step in steps if isinstance(step, Foreign)}
@@ -130,20 +135,14 @@ def _steps(loader: DataLoader, table: Table, transform: Transform | None) -> Ite
         yield f"Run as they are, in {where}: {', '.join(foreign)}"
 
 
-def _recorded(history: History | None) -> Iterator[Any]:
+def _recorded(history: History | None, transform: Transform | None) -> Iterator[Any]:
+    """The user's calls. A pipeline of Albumentations also leaves marks, and may record early."""
     if history is not None:
-        yield from _recorded(history.recording.inputs[history.position]._history)
-        yield from _parts(history.recording.step)
-
-
-def _parts(step: Any) -> Iterator[Any]:
-    """The steps in a container, or the step itself."""
-    body = getattr(step, "body", step)  # Albumentations' steps are a chance around one.
-    if hasattr(body, "transforms") and not isinstance(body, Foreign):
-        for part in body.transforms:
-            yield from _parts(part)
-    else:
-        yield body if isinstance(body, Foreign) else step
+        history = getattr(history.recording.step, "replaces", history)
+        step = history.recording.step
+        yield from _recorded(history.recording.inputs[history.position]._history, transform)
+        if step is not transform and getattr(step, "name", None) != "mark":
+            yield from steps_in(step)
 
 
 def _name(step: Any) -> str:
@@ -156,8 +155,10 @@ def _pixels(title: str, job: Job, track: Track, backend: Backend) -> Iterator[st
         f"  {title}, {header.format} {_size((header.height, header.width))} to "
         f"{tuple(programs.shapes[0].tolist())} {job.dtype}"
     )
-    ops = [op for _, op in track.ops if isinstance(op, Warp) or not programs.labels]
-    ops = [op for op in ops if not isinstance(op, ArrayForm | Present | Barrier)]
+    if track.leaf._kind == "image":
+        ops = [op for _, op in track.ops if not isinstance(op, _UNSEEN_IN_IMAGES)]
+    else:
+        ops = [op for _, op in track.ops if isinstance(op, Warp | Displace | EraseMaps)]
     yield f"    steps: {', '.join(map(_op, ops)) or 'none'}"
     passes = list(_passes(programs))
     yield f"    fused into {len(passes)} pass(es): {'; '.join(passes)}"
@@ -179,7 +180,7 @@ def _op(op: Op) -> str:
     if skew_x or skew_y or perspective[:2].any():
         kind = "warp"
     elif abs(along_x) != 1 or abs(along_y) != 1:
-        kind = "resize"
+        kind = "resize" if op.fill is None else "zoom"
     elif min(along_x, along_y) < 0:
         kind = "flip"
     else:

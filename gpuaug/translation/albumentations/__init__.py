@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaug.plan.ops import Colour, Present
+from gpuaug.plan.ops import Colour, Present, Values
 from gpuaug.samples.arrays.forms import form_of
 from gpuaug.samples.tracks import Plan
 from gpuaug.transforms.base import Transform
@@ -16,7 +16,7 @@ from gpuaug.transforms.geometry import opencv
 from gpuaug.translation.albumentations import containers, geometry, pixels
 from gpuaug.translation.albumentations.foreign import AsItIs
 from gpuaug.translation.albumentations.step import Step
-from gpuaug.translation.libraries import Fixed, Native, Untranslatable
+from gpuaug.translation.libraries import Native, Untranslatable
 
 
 def _normalize(step: Any) -> Transform:
@@ -24,7 +24,14 @@ def _normalize(step: Any) -> Transform:
         raise Untranslatable(f"normalization={step.normalization!r}")
     mean, deviation = np.broadcast_arrays(np.ravel(step.mean), np.ravel(step.std))
     scale = 1 / (deviation * step.max_pixel_value)
-    return Fixed(Colour(tuple(scale.tolist()), tuple((-mean / deviation).tolist())))
+    return Native(partial(_scale, tuple(scale.tolist()), tuple((-mean / deviation).tolist())), step)
+
+
+def _scale(scales: Values, offsets: Values, plan: Plan, step: Any) -> None:
+    """The library gives a grey image the first channel's values."""
+    for image, form in pixels.each_image(plan):
+        count = 1 if form.channels == 1 else None
+        image.add(Colour(scales[:count], offsets[:count]))
 
 
 def _to_tensor(plan: Plan, step: Any) -> None:

@@ -41,6 +41,8 @@ class _Sequence(_Container):
     def __init__(self, container: Any) -> None:
         if container.save_applied_params:
             raise Untranslatable("save_applied_params=True")
+        if "ToTensorV2" in (type(step).__name__ for step in container.transforms[:-1]):
+            raise Untranslatable("steps follow ToTensorV2")
         super().__init__(container)
 
     def _extend(self, plan: Plan) -> None:

@@ -49,7 +49,7 @@ class AsItIs(Foreign):
         if leaf._kind == "image":
             return leaf._compute(track)
         if track.sources and self._sees_masks:
-            masks = map(_narrowed, leaf._compute(track))
+            masks = map(_narrowed, leaf._compute(track), track.leaves, track.sources)
             if leaf._kind == "masks" or (leaf._axes == "HW" and "1" not in form_of(track).axes):
                 return list(masks)
             return [np.dstack(tuple(mask.reshape(-1, *mask.shape[-2:]))) for mask in masks]
@@ -129,12 +129,13 @@ def _prepare(step: Any, additional: dict[str, str], processors: dict[str, Any]) 
         step.disable_check_args_private()
 
 
-def _narrowed(mask: np.ndarray) -> np.ndarray:
-    """OpenCV takes no int64, and the library's steps are written for uint8."""
+def _narrowed(mask: np.ndarray, leaf: Any, source: Any) -> np.ndarray:
+    """In its first type, which decides how a step's arithmetic wraps. OpenCV takes no int64."""
     if mask.dtype.kind == "f":
         return mask
-    is_small = mask.min(initial=0) >= 0 and mask.max(initial=0) < 256
-    return mask.astype(np.uint8 if is_small else np.int32, copy=False)
+    narrow = mask.astype(np.promote_types(getattr(leaf, "_given", source.dtype), np.uint8))
+    fits = narrow.itemsize < 4 and np.array_equal(narrow, mask)
+    return narrow if fits else mask.astype(np.int32)
 
 
 def _axes(track: Track, result: Any, size: tuple[int, ...]) -> str:

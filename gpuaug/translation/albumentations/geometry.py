@@ -177,17 +177,29 @@ class _NearMask(Drawn):
     _is_costly = True
 
     def _seen(self, plan: Plan) -> Params:
-        # Unreduced, since an object of one pixel must be found too.
-        for name, kind in (("mask", Mask), ("masks", Masks)):
-            if masks := reduced_masks(plan, int(plan.sizes.max()), kinds=kind):
-                return [{name: mask} for mask in masks]
-        return super()._seen(plan)
+        parts = [(part, t.leaf) for part, t in opencv.each_track(plan) if isinstance(t.leaf, Mask)]
+        listed = [part for part, leaf in parts if hasattr(leaf, "_is_listed")]
+        if parts and parts[0][0] not in listed:
+            return [{"mask": mask} for mask in _masks(parts[0][0], Mask)]
+        if listed:
+            rows = zip(*(_masks(part, Mask) for part in listed), strict=True)
+            return [{"masks": masks} for masks in rows]
+        return [{"masks": masks} for masks in _masks(plan, Masks)] or super()._seen(plan)
+
+
+def _masks(plan: Plan, kind: type) -> list[ndarray]:
+    """As the library has them, and unreduced, since an object of one pixel must be found too."""
+    masks = reduced_masks(plan, int(plan.sizes.max()), kinds=kind) or []
+    return [np.moveaxis(mask, 0, 2) if kind is Mask and mask.ndim == 3 else mask for mask in masks]
 
 
 def _built(record: Any, step: Any, kind: type[Drawn] = Drawn) -> Transform:
     blends = opencv.SAMPLINGS[getattr(step, "mask_interpolation", opencv.NEAREST)] != "nearest"
     if blends or getattr(step, "area_for_downscale", None) == "image_mask":
         raise Untranslatable("it blends the values of masks")
+    # CropAndPad draws from a pair.
+    if record is not crop_and_pad and len(np.unique(getattr(step, "fill_mask", 0))) > 1:
+        raise Untranslatable("a fill_mask for each channel")
     return kind(record, step)
 
 

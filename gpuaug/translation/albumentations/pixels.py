@@ -33,7 +33,7 @@ Builder = Callable[[Any], Transform]
 _HUES = 180
 
 
-def _images(plan: Plan) -> Iterator[tuple[Plan, ArrayForm]]:
+def each_image(plan: Plan) -> Iterator[tuple[Plan, ArrayForm]]:
     """A plan for each of the sample's images, for steps that depend on its type or channels."""
     return (
         (part, form_of(track)) for part, track in each_track(plan) if track.leaf._kind == "image"
@@ -85,13 +85,13 @@ def _colour_jitter(plan: Plan, step: Any) -> None:
     kinds = _uniforms(plan, *[(0, 1)] * 4).argsort(1)
     factors = np.take_along_axis(drawn, kinds, 1)
     in_bytes = np.where(kinds == HUE, np.floor(factors * _HUES) / _HUES, factors)
-    for image, form in _images(plan):
+    for image, form in each_image(plan):
         image.add(Jitter(kinds, in_bytes if form.dtype == np.uint8 else factors))
 
 
 def _rgb_shift(plan: Plan, step: Any) -> None:
     shifts = _uniforms(plan, *step.noise_params["ranges"])
-    for image, form in _images(plan):
+    for image, form in each_image(plan):
         offsets = np.trunc(shifts * 255) / 255 if form.dtype == np.uint8 else shifts
         image.add(Levels(np.ones((len(plan), 1)), offsets[:, : form.channels]))
 
@@ -126,7 +126,7 @@ def _convolve(key: str, plan: Plan, step: Any, params: Params) -> None:
 
 def _gauss_noise(plan: Plan, step: Any) -> None:
     seeds, means, sigmas = plan.seeds(), *_uniforms(plan, step.mean_range, step.std_range).T
-    for image, form in _images(plan):
+    for image, form in each_image(plan):
         levels = 255 if form.dtype == np.uint8 else 0
         image.add(Noise(seeds, means, sigmas, True, shared=not step.per_channel, levels=levels))
 
@@ -185,7 +185,7 @@ def _shuffle(plan: Plan, step: Any) -> None:
 
 
 def _to_float(plan: Plan, step: Any) -> None:
-    for image, form in _images(plan):
+    for image, form in each_image(plan):
         if form.dtype.kind in "ui":
             white = step.max_value or np.iinfo(form.dtype).max
             image.add(Cast(None, scale=False), Colour((1 / white,)))

@@ -6,7 +6,8 @@ import copy
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -50,6 +51,14 @@ class Step(Transform):
         self._kinds: dict[str, str] = usual | step._additional_targets
         labels = (name for p in self._processors.values() for name in p.params.label_fields or ())
         self._other_keys = step.available_keys - {*self._kinds, "labels", *labels}
+        inner = (part._named for part in getattr(body, "transforms", ()))
+        self._named: set[str] = set(self._kinds).union(*inner)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"A translated pipeline has no {name!r}. Nest, change or save the original, and call "
+            "gpuaug.translate last."
+        )
 
     def _likeness(self) -> Hashable:
         return id(self)
@@ -93,7 +102,7 @@ class Step(Transform):
 
     def __call__(self, *inputs: Any, force_apply: bool = False, **data: Any) -> Any:
         """On leaves, as any transform; or in the library's way, which gives its dict."""
-        if inputs and data:
+        if inputs and (data or isinstance(inputs[0], np.ndarray)):
             raise Misuse("Give every target by its name, as in image=..., or give leaves alone.")
         step = self
         if force_apply and self._can_be_forced:
@@ -108,10 +117,17 @@ class Step(Transform):
             return step._on_dict(self._with_leaves(data), only_known=True)
 
     def _with_leaves(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if partly := sorted(self._named.intersection(data).difference(self._kinds)):
+            raise Misuse(
+                f"{partly} would follow only some of the steps. Give the outermost Compose those "
+                "additional_targets."
+            )
         marked = dict(data)
         for name, kind in self._kinds.items():
             if (value := data.get(name)) is not None and kind not in _NUMBERS:
                 marked[name] = _marked(value, name, kind)
+        if self._is_costly and isinstance(masks := marked.get("masks"), list):
+            marked["masks"] = [_mark(mask, flag="_is_listed") for mask in masks]
         return marked
 
     def _numbers(self, data: Mapping[str, Any]) -> dict[str, str]:
@@ -165,11 +181,12 @@ class Step(Transform):
         if isinstance(boxes := data.get("bboxes"), Boxes) and fields.get("bboxes"):
             data["bboxes"] = boxes = boxes._copy()
             boxes._fields = boxes._fields or tuple(fields["bboxes"])
-        if (numbers := self._numbers(data)) or not self._other_keys.isdisjoint(data):
-            # Only a call has the entries that are no leaves, so the pipeline is recorded now.
+        has_more = self._is_costly and any(self._kinds.get(name, name) != name for name in data)
+        if (numbers := self._numbers(data)) or has_more or not self._other_keys.isdisjoint(data):
+            # Only a call has the keys, and the entries that are no leaves, so it is recorded now.
             data = self._on_dict(data, only_known=False)
             for name in data.keys() & ("image", "images"):
-                data[name] = nest.replace(data[name], Image, _augmented)
+                data[name] = nest.replace(data[name], Image, partial(_mark, flag="_is_augmented"))
             for name, kind in numbers.items():
                 data |= self._batched(data, sample, name, fields.get(kind, ()))
         return nest.rebuild(sample, list(data), list(data.values()))
@@ -203,16 +220,18 @@ def _marked(value: Any, name: str, kind: str) -> Any:
     )
     dtype = torch.float32 if is_float else torch.int64
     if is_array and value.ndim == 3:
-        return Mask(value, dtype=dtype, channel_axis=-1)._as_array()
+        return Mask(value, dtype=dtype, channel_axis=-1)._with(_given=value.dtype)._as_array()
+    if is_array:
+        return Mask(value, dtype=dtype)._with(_given=value.dtype)
     has_axis = isinstance(value, Image) and value._rearranged and value._form().axes == "HW1"
     return Mask(value, dtype=dtype)._with_three_axes() if has_axis else Mask(value, dtype=dtype)
 
 
 @recorder
-def _augmented(plan: Plan) -> None:
-    """Tells the loader's transform that it has been recorded already."""
+def _mark(plan: Plan, *, flag: str) -> None:
+    """Tells later steps that a leaf has been through the pipeline, or is one of `masks`."""
     (track,) = plan.tracks
-    track.leaves[:] = [leaf._with(_is_augmented=True) for leaf in track.leaves]
+    track.leaves[:] = [leaf._with(**{flag: True}) for leaf in track.leaves]
 
 
 def _unknown_form(leaf: Any) -> Any:
@@ -246,12 +265,19 @@ class _Listed(Annotation):
 class _Planned:
     """A leaf's track as a costly pipeline left it, so that the work is not done again."""
 
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: Track, replaces: History) -> None:
         self._track = replace(track, sources=[s for s in track.sources if type(s) is InMemory])
+        self.replaces = replaces  # Only for `explain`, so it is not pickled.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_track": self._track}
 
     @classmethod
     def leaf(cls, leaf: Any, track: Track) -> Any:
-        return leaf._with_history(History(Recording(cls(track), b"", (track.leaf,)), 0))
+        # Boxes and points no longer have an image beside them.
+        first = track.leaf if track.sources else track.leaf._with(_canvas=tuple(track.start[0]))
+        recording = Recording(cls(track, leaf._history), b"", (first,))
+        return leaf._with_history(History(recording, 0))
 
     def _likeness(self) -> Hashable:
         return _Planned
