@@ -9,6 +9,7 @@ import argparse
 import ast
 import json
 import os
+import re
 import sys
 import warnings
 from collections import Counter
@@ -31,6 +32,7 @@ from gpuaug.storage import name_of, read_bytes
 from gpuaug.storage.sources.archives import ArchiveWarning
 
 _MOST_SHOWN = 20
+_UNENDED_PAIR = re.compile(r"(?m)(: *-?\d+)(?=[ \t\r]*(#.*)?$)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,24 +94,29 @@ def positive(text: str) -> int:
 
 
 def _remap(given: str) -> dict[Any, int]:
-    def key(written: Any) -> Any:
-        if isinstance(written, str):  # JSON's keys are text.
+    def key(node: Any) -> Any:
+        if isinstance(written := ast.literal_eval(node), str):  # JSON's keys are text.
             is_hex = written.startswith("#")
             written = tuple(bytes.fromhex(written[1:])) if is_hex else ast.literal_eval(written)
         return tuple(written) if isinstance(written, list) else written
 
     try:
         text = decoded(read_bytes(given)) if os.path.isfile(given) else given
-        pairs = ast.literal_eval(f"{{{text.strip().strip('{}').replace('=', ':')}\n}}").items()
-        remap = {key(written): key(value) for written, value in pairs}
-        if remap and all(np.shape(each) in ((), (3,)) for each in remap):
-            return dict(Mask("", remap=remap)._reading.remap or ())
-    except (ValueError, TypeError, SyntaxError, AttributeError, OSError):
-        pass
-    raise argparse.ArgumentTypeError(
-        f"{shown(given)} is no map of whole numbers, such as '7: 0, (128, 64, 128): 1', nor a file "
-        "that holds one"
-    )
+        text = _UNENDED_PAIR.sub(r"\1,", text.strip().strip("{}").replace("=", ":"))
+        written = ast.parse(f"{{{text}\n}}", "the map", "eval").body
+        if not (isinstance(written, ast.Dict) and written.keys):
+            raise ValueError("it has no pairs")
+        remap: dict[Any, int] = {}
+        for old, new in zip(map(key, written.keys), map(key, written.values), strict=True):
+            if np.shape(old) not in ((), (3,)) or remap.setdefault(old, new) != new:
+                raise ValueError(f"{old} must be an id or a colour, with one new id")
+        return dict(Mask("", remap=remap)._reading.remap or ())
+    except (ValueError, TypeError, SyntaxError, OSError) as error:
+        cause = re.sub(": <ast.*", "", str(error)).replace("malformed node or string", "no number")
+        raise argparse.ArgumentTypeError(
+            f"{shown(given)} is no map of whole numbers, such as '7: 0, (128, 64, 128): 1', nor a "
+            f"file that holds one ({cause})"
+        ) from None
 
 
 def run(arguments: argparse.Namespace) -> int:

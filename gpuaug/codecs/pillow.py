@@ -182,4 +182,4 @@ def _openers() -> list[Any]:
 
     for plugin in _PLUGINS:
         importlib.import_module(f"PIL.{plugin}ImagePlugin")
-    return [Image.OPEN[plugin.upper().replace("2K", "2000")] for plugin in _PLUGINS]
+    return [Image.OPEN[name.upper().replace("2K", "2000")] for name in (*_PLUGINS, "Dib")]

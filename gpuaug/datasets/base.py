@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
@@ -20,9 +19,6 @@ from gpuaug.storage import exists, name_of
 from gpuaug.transforms.containers import as_transform
 
 Transform = Callable[..., Any]
-
-# As val, val2019 and seg_test are. The splits of one dataset share what surrounds the word.
-_SPLIT = re.compile(rf"(?i)(.*[_ -])?(?:{'|'.join(files.SPLITS)}|dev|eval)([_ \d-].*)?")
 
 
 class Options(TypedDict, total=False):
@@ -122,18 +118,30 @@ def class_numbers(
     return numbers
 
 
+def check_spelling(classes: Iterable[str], source: str) -> None:
+    """Report names that were probably typed for one class. Letters of an alphabet may differ so."""
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        spellings.setdefault(plain, []).append(name)
+    alike = [names for plain, names in spellings.items() if len(plain) > 2 and names[1:]]
+    # Among very many names some do differ so, as ImageNet's Cardigan and cardigan do.
+    if 500 * len(alike) > len(spellings):
+        problem = f"the names {shown(alike)} look alike, but are each a class. Spell them one way"
+        report("ambiguous", [source], f"{problem}, or pass classes=[...] if they differ.")
+
+
 def check_numbering(root: str, own: list[str], names_in: Callable[[str], Iterable[str]]) -> None:
     """Report a split whose sorted classes get other numbers than in the splits beside it."""
     # The split's folder may wrap the root, as in val/data.
-    inner = "" if _SPLIT.fullmatch(posixpath.basename(root)) else f"/{posixpath.basename(root)}"
-    top = files.parent(root) if inner else root
-    if not (split := _SPLIT.fullmatch(posixpath.basename(top))):
+    name = posixpath.basename(root)
+    top, inner = (root, "") if files.SPLIT.fullmatch(name) else (files.parent(root), f"/{name}")
+    if not files.SPLIT.fullmatch(split := posixpath.basename(top)):
         return
     above, names = files.parent(top), set(own)
     with contextlib.suppress(BadSample), collecting():  # Their faults are not this split's.
         for folder in files.visible_folders(above):
-            other, place = _SPLIT.fullmatch(folder), f"{above}/{folder}{inner}"
-            if other and folder != split[0] and other.groups() == split.groups() and exists(place):
+            if files.are_splits({folder, split}) and exists(place := f"{above}/{folder}{inner}"):
                 names.update(names_in(place))
     if sorted(names)[: len(own)] != own:
         problem = (

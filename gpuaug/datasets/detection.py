@@ -73,6 +73,12 @@ class DetectionDataset(FileDataset):
         keep = extents.min(axis=1, initial=1) != 0
         images = [self.images[index] for index in objects.owners(~keep)]
         report("box", images, "a box of this image has no area, so it is left out.")
+        if len(keep) and not objects.relative and objects.corners.max() < 1.5 and extents.min() < 1:
+            problem = (
+                "every box lies in its image's first pixel, as if given in fractions. Multiply x "
+                "by the image's width and y by its height."
+            )
+            report("box", [self.root], problem)
         self._objects = objects._replace(
             starts=starts_of(keep)[objects.starts],
             corners=objects.corners[keep],

@@ -87,7 +87,7 @@ def _scan(
 
 
 def _classes(root: str, folders: list[str]) -> list[str]:
-    if len(folders) > 1 and all(folder.lower() in files.SPLITS for folder in folders):
+    if files.are_splits(folders):
         advise(f"the classes would be {folders}. Pass one of these folders as the root.", root)
     # An empty folder keeps its number, or a split that lacks one class would shift the others.
     empty = sorted(set(files.visible_folders(root)).difference(folders))

@@ -38,7 +38,6 @@ Part = tuple[str, Callable[..., Any]]
 
 _MASK_FOLDERS = {name.lower() for name in segmentation.MASK_FOLDERS}
 _IMAGE_FOLDERS = {name.lower() for name in segmentation.IMAGE_FOLDERS}
-_IN_CLASS_OF_SPLIT = re.compile(rf"(?i)(?:{'|'.join(files.SPLITS)})/[^/]+/")
 _SHARD_PATTERN = re.compile(r"[*}][^/]*\.tar(?:\?|$)|-\*$")
 _SHARD_NAME = re.compile(r"(?:^|[-_./])0\d{4,}\.tar(?:\?|$)")
 _LIST_EXTENSIONS = (".txt", ".csv", ".tsv", ".lst", ".list")
@@ -99,10 +98,12 @@ def _layout_of_folder(root: str, names: list[str]) -> str:
     folders = {part.lower() for name in images for part in name.split("/")[:-1][:2]}
     if (folders & _IMAGE_FOLDERS and folders & _MASK_FOLDERS) or _has_masks_beside(images):
         return "segmentation"
-    if images and all(_IN_CLASS_OF_SPLIT.match(name) for name in images):
-        return "classes"
-    tops = {name.partition("/")[0] if "/" in name else "" for name in images}
-    return "classes" if len(tops) > 1 and not tops & {"", *files.SPLITS} else "images"
+    tops = sorted({name.partition("/")[0] if "/" in name else "" for name in images})
+    if splits := files.splits_among(tops):
+        has_classes = splits == tops and all(name.count("/") > 1 for name in images)
+    else:
+        has_classes = len(tops) > 1 and "" not in tops
+    return "classes" if has_classes else "images"
 
 
 def _holds_shards(root: str, names: list[str], images: list[str]) -> bool:
@@ -174,8 +175,7 @@ def parts(layout: str, path: str, second: str | None, **options: Any) -> Iterato
 
 
 def _split_roots(root: str) -> list[str]:
-    names = files.visible_folders(root)
-    return [f"{root}/{name}" for name in names if name.lower() in (*files.SPLITS, "train_extra")]
+    return [f"{root}/{name}" for name in files.splits_among(files.visible_folders(root))]
 
 
 def _cityscapes_splits(root: str) -> list[str]:

@@ -57,9 +57,9 @@ MASK_NAME: Sequence[tuple[Key, Key]] = (
 
 
 def shared_endings(names: Iterable[str]) -> list[str]:
-    """The words that end all of these names, such as "_test", from the fewest."""
+    """The words that end all of these names, such as "_test" or "_0000", from the fewest."""
     stems = list(map(loose_name, names))
-    endings = [stem[at.start() :] for stem in stems[:1] for at in re.finditer("[_. -][a-z]", stem)]
+    endings = [stem[at.start() :] for stem in stems[:1] for at in re.finditer("[_. -][a-z0]", stem)]
     return [ending for ending in reversed(endings) if all(s.endswith(ending) for s in stems)]
 
 
@@ -112,7 +112,7 @@ def paths_of_pairs(
     lone = [f"{partner_folder}/{name}" for name in spare]
     report("unpaired", lone, f"this {noun} has no image, so it is left out.")
     tops = sorted({name.partition("/")[0] for name in images if "/" in name})
-    if len(tops := [top for top in tops if top.lower() in files.SPLITS]) > 1:
+    if len(tops := files.splits_among(tops)) > 1:
         advise(f"this dataset mixes the splits {tops}. Pass split= to take one.", image_folder)
     return (
         Paths(f"{image_folder}/{name}" for name in images if name in partners),

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets import pairing
-from gpuaug.datasets.base import check_numbering, class_name, class_numbers
+from gpuaug.datasets.base import check_numbering, check_spelling, class_name, class_numbers
 from gpuaug.datasets.detection import (
     BACKGROUND,
     DetectionDataset,
@@ -74,6 +74,7 @@ class Voc(DetectionDataset):
         if classes is None:
             # The other splits count too, so that every split numbers the classes alike.
             classes = sorted({*names, *_read(others, one_based)[1]})
+            check_spelling(classes, self.root)
             check_numbering(self.root, classes, _names_in)
         numbers = class_numbers(classes)
         for name, source in names.items():

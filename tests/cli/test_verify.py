@@ -7,8 +7,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from gpuaug._errors import warn_once
+from gpuaug._errors import GpuaugWarning, warn_once
 from gpuaug.cli import main
+from gpuaug.datasets import ImageFolder
 from gpuaug.datasets.reading import files
 from tests.datasets import helpers
 from tests.datasets.helpers import coco_document, picture, voc_xml, write
@@ -242,3 +243,50 @@ def test_a_remap_of_ids_and_its_misuse(tmp_path, verify, capsys):
         with pytest.raises(SystemExit):
             main(["verify", str(root), "--remap", wrong])
         assert "no map of whole numbers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["{}", "seg_{}", "{}2017"])
+def test_splits_are_not_taken_for_classes(tmp_path, verify, form):
+    train, val = form.format("train"), form.format("val")
+    for name in (f"{train}/a/1.jpg", f"{train}/b/1.jpg", f"{val}/b/1.jpg"):
+        picture(tmp_path / name)
+    assert verify(tmp_path) == ("classes", 3, {("ambiguous", val)})
+    with pytest.warns(GpuaugWarning, match="Pass one of these folders"):
+        ImageFolder(tmp_path)
+
+
+def test_classes_that_hold_a_splits_word_are_classes(tmp_path, verify):
+    for name in ("test_tube/1.jpg", "train_station/1.jpg"):
+        picture(tmp_path / name)
+    assert verify(tmp_path) == ("classes", 2, set())
+
+
+def test_images_with_a_channels_number_pair_with_their_masks(tmp_path, verify):
+    for name in ("images/a_0000.png", "images/b_0000.png", "labels/a.png", "labels/b.png"):
+        picture(tmp_path / name)
+    assert verify(tmp_path) == ("segmentation", 2, set())
+
+
+def test_every_format_that_is_read_is_listed(tmp_path, verify):
+    for ending in ("pcx", "sgi", "dib"):
+        PIL.Image.new("RGB", (4, 2)).save(tmp_path / f"a.{ending}")
+    assert verify(tmp_path) == ("images", 3, set())
+
+
+def test_a_gap_in_the_shards_numbers_is_found(tmp_path, verify, capsys):
+    folder = packed(helpers.streets(tmp_path / "s"), capsys)
+    (first,) = folder.iterdir()
+    shutil.copy(first, folder / first.name.replace("0.tar", "2.tar"))
+    assert verify(folder) == ("shards", 6, {("unreadable", first.name)})
+    shutil.copy(first, folder / first.name.replace("0.tar", "1.tar"))
+    assert verify(folder) == ("shards", 9, set())
+
+
+def test_a_remap_file_has_a_pair_on_each_line_and_its_faults_are_named(tmp_path, verify, capsys):
+    root, source = helpers.streets(tmp_path / "s"), tmp_path / "remap.yaml"
+    write(source, "0: 255  # void\r\n1: 0\r\n\r\n2: 0\r\n")
+    assert verify(root, "--remap", source, "--classes", 1)[2] == set()
+    for text, cause in [("1: 0\n1: 2", "one new id"), ("1: 0\n2: null", "no number on line 2")]:
+        with pytest.raises(SystemExit):
+            main(["verify", str(root), "--remap", str(write(source, text))])
+        assert cause in capsys.readouterr().err

@@ -336,3 +336,27 @@ def test_a_subset_may_have_a_long_name(tmp_path):
     write(tmp_path / "annotations/instances_a_b_c_d_e.json", json.dumps(coco_document()))
     picture(tmp_path / "images/a_b_c_d_e/a.jpg")
     assert Path(Coco(tmp_path).images[0]).parent.name == "a_b_c_d_e"
+
+
+def test_a_bbox_of_zeros_gives_way_to_the_mask(tmp_path):
+    entry = {"bbox": [0, 0, 0, 0], "segmentation": [[10, 5, 30, 5, 30, 15]]}
+    _, target = first_batch(Coco(helpers.coco(tmp_path, coco_document(entry))))
+    assert target["boxes"][0].tolist() == [BOX]
+
+
+def test_boxes_in_fractions_are_not_taken_for_pixels_in_silence(tmp_path):
+    with pytest.warns(gpuaug.GpuaugWarning, match="fractions"):
+        Coco(helpers.coco(tmp_path, coco_document({"bbox": [0.25, 0.25, 0.5, 0.5]})))
+
+
+def test_label_studios_escaped_paths(tmp_path):
+    document = coco_document()
+    document["images"][0]["file_name"] = "/data/local-files/?d=my%20set/a%201.jpg"
+    image = picture(helpers.coco(tmp_path, document) / "val2017/a 1.jpg")
+    assert Coco(tmp_path).images[0] == str(image)
+
+
+def test_a_voc_class_in_two_spellings_is_told(tmp_path):
+    write(helpers.voc(tmp_path) / "Annotations/b.xml", voc_xml(("Dog", BOX)))
+    with pytest.warns(gpuaug.GpuaugWarning, match="'Dog', 'dog'.*look alike"):
+        Voc(tmp_path)

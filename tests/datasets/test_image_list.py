@@ -352,9 +352,8 @@ def test_stray_marks_do_not_join_classes_in_silence(tmp_path):
 
 
 def test_given_classes_may_hold_spaces_in_a_multi_label_list(tmp_path):
-    dataset = listed(
-        tmp_path, ["No Finding", "Mass"], labels="multi", classes=["Mass", "No Finding"]
-    )
+    source = write(tmp_path / "two.csv", "a.jpg,No Finding\nb.jpg,Mass\n")
+    dataset = ImageList(source, labels="multi", classes=["Mass", "No Finding"])
     assert np.array(dataset.targets[:]).tolist() == [[0, 1], [1, 0]]
     with pytest.raises(ValueError, match=r"line 2.*not in classes.*labels='multi'"):
         listed(tmp_path, ["haze water"], classes=["haze", "water"])
@@ -394,3 +393,45 @@ def test_a_quoted_comma_may_part_classes_or_decimals(tmp_path):
         assert ImageList(source).targets == [1.4, 2]
     assert ImageList(source, labels="float").targets == [1.4, 2]
     assert ImageList(source, labels="multi").targets[0].tolist() == [0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("joined", ["scab rust", "scab, rust", "scab+rust", "scab / rust"])
+def test_one_row_of_several_classes_is_told_among_many_of_one(tmp_path, joined):
+    with pytest.warns(gpuaug.GpuaugWarning, match="scab.*rust.*labels='multi'"):
+        listed(tmp_path, ["scab", "rust", "healthy", "mildew", joined], labels="class")
+
+
+@pytest.mark.parametrize(
+    ("cells", "said"),
+    [
+        (["cat+dog", "cat", "dog"], "is one class"),
+        (["cat", "dog"], "an image has several rows"),
+        (["", ""], "no row has a class"),
+    ],
+)
+def test_a_multi_label_list_that_gives_no_row_several_classes_is_told(tmp_path, cells, said):
+    with pytest.warns(gpuaug.GpuaugWarning, match=said):
+        listed(tmp_path, cells, labels="multi")
+
+
+@pytest.mark.filterwarnings("error::gpuaug.GpuaugWarning")
+@pytest.mark.parametrize("other", ["CAT", "Cat.", "\uff23\uff41\uff54"])
+def test_one_class_in_two_spellings_is_told(tmp_path, other):
+    with pytest.warns(gpuaug.GpuaugWarning, match="look alike.*classes="):
+        listed(tmp_path, ["Cat", other], labels="class")
+    assert listed(tmp_path, ["Cat", other], classes=["Cat", other]).targets == [0, 1]
+    assert listed(tmp_path, ["A", "a"], labels="class").targets == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "samples"),
+    [
+        ("label,photo_no\n2,1\n1,2", [("1.png", 2), ("2.png", 1)]),
+        ("image_id\n1\n2 1", [("1.png", None), ("2 1.png", None)]),
+    ],
+)
+def test_numbered_files_are_not_taken_for_labels(tmp_path, text, samples):
+    for name in ("1.png", "2.png", "2 1.png"):
+        write(tmp_path / name)
+    expected = [(f"{tmp_path}/{name}", label) for name, label in samples]
+    assert ImageList(write(tmp_path / "l.csv", text)).samples == expected

@@ -183,15 +183,17 @@ def _numbers(values: Any, what: str) -> list[float]:
 
 def _box(entry: dict[str, Any]) -> list[float] | None:
     """The xywh box, which some tools leave to be found from the mask or the keypoints."""
+    box = None
     # A box under another name must not pass for an absent one.
     if entry.get("bbox") or any("box" in key.lower() and entry[key] for key in entry):
         if len(box := _numbers(entry.get("bbox"), "bbox")) != 4:
             raise BadSample(f"bbox is {shown(box)}, but must be [x, y, width, height]. Mend it.")
-        return box
+        if any(box):  # Zeros stand in for none.
+            return box
     values = _numbers(entry.get("keypoints") or [], "keypoints")
     points = [values[at : at + 2] for at in range(0, len(values) - 2, 3) if values[at + 2]]
     points = coco_masks.outline(entry.get("segmentation")) or points
     if not points:
-        return None
+        return box
     x, y = zip(*points, strict=True)
     return [min(x), min(y), max(x) - min(x), max(y) - min(y)]

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpuaug._errors import BadSample
-from gpuaug.datasets.base import FileDataset, Options, class_name, class_numbers
+from gpuaug.datasets.base import FileDataset, Options, check_spelling, class_name, class_numbers
 from gpuaug.datasets.findings import fault, naming, report, shown
 from gpuaug.datasets.lists import multilabel
 from gpuaug.datasets.lists.cells import names_image
@@ -75,13 +75,10 @@ class ImageList(FileDataset):
         is_text = labels is None and isinstance(self.targets, Texts)
         if is_text or (labels == "class" and classes is None):
             self._mind_joined_labels(written, rows.label_title, is_text, source)
-        elif (
-            labels == "multi"
-            and classes is None
-            and (name := multilabel.spaced_classes(self.classes))
-        ):
-            problem = f"marks part the classes, so {shown(name)} is one, though each word is too."
-            report("ambiguous", [source], f"{problem} Part them all alike, or pass classes=[...].")
+        elif labels == "multi":
+            self._mind_several_labels(written, classes is None, source)
+        if classes is None and labels in ("class", "multi"):
+            check_spelling(self.classes, source)
         is_float = labels is None and rows.delimiter == "," and isinstance(self.targets[0], float)
         if is_float and (text := next((text for text in written.texts if "," in text), None)):
             problem = f"labels such as {shown(text)} are read as decimals."
@@ -94,6 +91,18 @@ class ImageList(FileDataset):
             taken, remedy = ("text", "labels='text'") if is_text else ("class", "classes=[...]")
             problem = f"labels such as {shown(label)} are read as one {taken} each."
             report("ambiguous", [source], f"{problem} {_MULTI} If not, pass {remedy}.")
+
+    def _mind_several_labels(self, written: Labels, are_found: bool, source: str) -> None:
+        if are_found and (name := multilabel.joined_class(self.classes)):
+            problem = f"{shown(name)} is one class, though each word is too. Part all rows alike"
+            report("ambiguous", [source], f"{problem}, by spaces or bars, or pass classes=[...].")
+        elif are_found and not self.classes:
+            report("annotation", [source], "no row has a class. Add them, or drop labels='multi'.")
+        elif all(row.sum() < 2 for row in self.targets):
+            rows = set(zip(self.images, written.texts, strict=True))
+            joinable = [source] if len(rows) > len(dict(rows)) else []
+            problem = "an image has several rows, and each is a sample with only its own class."
+            report("ambiguous", joinable, f"{problem} Join them, as in 'a.jpg,cat|dog'.")
 
     def _targets(
         self, written: Labels, kind: str | None, classes: Sequence[str] | None, resolver: Resolver

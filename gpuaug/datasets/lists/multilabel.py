@@ -46,10 +46,14 @@ def names_in(texts: Collection[str], classes: set[str]) -> dict[str, set[str]]:
     return {text: names(plain[text]) for text in texts}
 
 
-def spaced_classes(classes: list[str]) -> str | None:
-    """A name that is made of other classes, as where only some rows part theirs by spaces."""
-    known = set(classes)
-    return next((name for name in classes if " " in name and known >= set(name.split())), None)
+def joined_class(classes: list[str]) -> str | None:
+    """A name that is made of other classes, as where some rows part theirs in another way."""
+    known, words = set(classes), {name: _words(name) for name in classes}
+    return next((name for name, own in words.items() if len(own) > 1 and own <= known), None)
+
+
+def _words(label: str) -> frozenset[str]:
+    return frozenset(re.findall("[^ |;,+/&]+", label))
 
 
 def joined_label(labels: Iterable[str], title: str, *, is_text: bool) -> str | None:
@@ -65,10 +69,14 @@ def joined_label(labels: Iterable[str], title: str, *, is_text: bool) -> str | N
     # Tags recur, where transcriptions and captions hardly do.
     if is_text and 2 * len(counts) > counts.total() and not _TITLE.fullmatch(title):
         return None
-    words = {label: frozenset(re.split("[ |;,]+", label)) for label in counts}
+    words = {label: _words(label) for label in counts}
     several = [label for label in counts if len(words[label]) > 1]
     if not several or _TITLE.fullmatch(title):
         return next(iter(several), None)
+    # However few rows have several classes, each of those is a label elsewhere.
+    made_of_labels = [label for label in several if counts.keys() >= words[label]]
+    if 2 * len(made_of_labels) >= len(several):
+        return made_of_labels[0]
     sets, shared = set(words.values()), _without_own_words(list(words.values()))
 
     def is_joined(own: frozenset[str]) -> bool:

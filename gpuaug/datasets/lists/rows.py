@@ -56,6 +56,7 @@ class RowReader:
             self._lines = list_cells.with_quoted_breaks(self._lines, self.delimiter)
         first = list(islice(self._lines, _SAMPLE_LINES))
         self._has_extensions = any(NAME_END.search(text) for _, text in first)
+        self._titles: list[str] = []
         start = self._first_row(first)
         self._titles = self._header(first[:start])
         self._lines = chain(first[start:], self._lines)
@@ -205,6 +206,8 @@ class RowReader:
         )
         counts = [sum(at < len(row) and is_name(row[at]) for row in rows) for at in used]
         named = [at for at, count in zip(used, counts, strict=True) if 2 * count >= len(rows)]
+        # Where files are numbered, a class's number names one too.
+        named.sort(key=lambda at: bool(_LABEL_TITLE.fullmatch(self._title(at))))
         titled = [at for at in named or used if _PATH_TITLE.fullmatch(self._title(at) or "-")]
         return (sorted(titled, key=lambda at: self._title(at) == "id") or named or used or [0])[0]
 
@@ -315,6 +318,8 @@ class RowReader:
         cells = self._cells(text) or [""]
         if self.delimiter != SPACE:
             return cells[0], self.delimiter.join(cells[1:]).rstrip(self.delimiter)
+        if len(cells) > 1 and len(self._titles) == 1 and self._names_file(text.strip()):
+            return text.strip(), ""
         if len(cells) > 2 and cells[-1].isdigit() and not self._dialect.is_text:
             return _bare(text.strip()[: -len(cells[-1])].strip()), cells[-1]
         return cells[0], " ".join(cells[1:])

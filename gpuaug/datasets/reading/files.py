@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
 from typing import TypeVar
@@ -24,15 +24,17 @@ PathLike = str | os.PathLike[str]
 IMAGE_EXTENSIONS = (
     "jpg", "jpeg", "jpe", "jfif", "png", "apng", "bmp", "gif", "tif", "tiff", "webp", "avif",
     "ppm", "pgm", "pbm", "pnm", "mpo", "npy", "tga", "jp2", "j2k", "j2c", "jpc", "jpf", "jpx",
-    "jif", "pjpeg", "dib", "btf", "heic", "heif", "jxl",
+    "jif", "pjpeg", "dib", "btf", "pcx", "qoi", "sgi", "ras", "heic", "heif", "jxl",
 )  # fmt: skip
 # These have no reader, and often lie beside the images that are meant. They are left out by name.
 _UNREAD_EXTENSIONS = (
     "dcm", "dicom", "nii", "nii.gz", "mha", "mhd", "nrrd", "svs", "ndpi", "czi", "fits", "exr",
-    "pfm", "psd", "pcx", "dds", "qoi", "dng", "cr2", "cr3", "nef", "arw", "orf", "rw2", "raf",
-    "hdr", "psb", "jxr", "pam", "sgi", "ras", "ima", "lif", "nd2",
+    "pfm", "psd", "dds", "dng", "cr2", "cr3", "nef", "arw", "orf", "rw2", "raf",
+    "hdr", "psb", "jxr", "pam", "ima", "lif", "nd2",
 )  # fmt: skip
 SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
+# As val, val2019 and seg_test are. The splits of one dataset share what surrounds the word.
+SPLIT = re.compile(rf"(?i)(.*[_ -])?(?:{'|'.join(SPLITS)}|dev|eval)([_ \d-].*)?")
 
 IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 _PICTURE_ENDINGS = (*IMAGE_ENDINGS, *(f".{extension}" for extension in _UNREAD_EXTENSIONS))
@@ -132,6 +134,18 @@ def split_names(split: str) -> list[str]:
     """`split`, then the other names and letter cases by which it goes."""
     group = next((group for group in _SPLIT_SYNONYMS if split.lower() in group), [split.lower()])
     return list(dict.fromkeys([split, *group, *map(str.capitalize, group), split.upper()]))
+
+
+def are_splits(folders: Collection[str]) -> bool:
+    """Whether there are several, and all are named as the splits of one dataset."""
+    forms = {(split := SPLIT.fullmatch(folder)) and split.groups() for folder in folders}
+    return len(folders) > 1 and len(forms) == 1 and None not in forms
+
+
+def splits_among(folders: list[str]) -> list[str]:
+    """Beside other folders, only plain names count: train_masks need be no split."""
+    plain = [name for name in folders if name.lower() in (*SPLITS, "train_extra")]
+    return folders if are_splits(folders) else plain
 
 
 def dataset_root(root: PathLike) -> str:

@@ -61,7 +61,10 @@ class Resolver:
     def resolve(self, written: str) -> str:
         """The image's path. That of a missing one is kept, for reading it to report."""
         if "://" not in written:
-            return self.claim(self._match(written.replace("\\", "/")), written)
+            name = written.replace("\\", "/")
+            # Label Studio writes the paths of its own server, escaped as in a URL.
+            is_escaped = name.startswith("/") and "%" in name and not self.search(name)
+            return self.claim(self._match(unquote(name) if is_escaped else name), written)
         if self._copies and "::" not in written and not written.startswith("file:"):
             address, mark, query = written.partition("?")
             match = self._match(unquote(address))

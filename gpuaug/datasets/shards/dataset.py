@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from gpuaug._errors import BadSample
 from gpuaug.datasets.base import Transform
-from gpuaug.datasets.findings import advise, fault, reading, shown
+from gpuaug.datasets.findings import advise, fault, reading, report, shown
 from gpuaug.datasets.packed import Blobs, Texts, position_in
 from gpuaug.datasets.reading import files
 from gpuaug.datasets.reading.text import decoded, parse_json
@@ -268,10 +268,15 @@ def _matching(folder: str, wildcard: str) -> list[str]:
 
 
 def splits_in(*patterns: str) -> dict[str, list[str]]:
-    """The shards, by their names without the numbers."""
+    """The shards, by their names without the numbers. Braces say themselves which are meant."""
     splits: dict[str, list[str]] = {}
     for name in chain(*map(_shards, patterns)):
         splits.setdefault(_split_of(name), []).append(name)
+    for names in () if "{" in "".join(patterns) else splits.values():
+        numbers = {int(found[1]) for name in names if (found := re.search(r"(\d+)\.tar$", name))}
+        if gaps := sorted({number + 1 for number in numbers} - numbers)[:-1]:
+            problem = f"the numbers of these shards skip {shown(gaps)}. Fetch any that are missing."
+            report("unreadable", names[:1], problem)
     return splits
 
 
