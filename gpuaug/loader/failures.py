@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import errno
 import re
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, Misuse, SampleError, StorageFailure
@@ -58,7 +59,7 @@ def failure_of(cause: Exception, where: str, source: str | None = None) -> Failu
 
     # Code on the way up may have blamed the file for what it caught.
     chain: list[BaseException] = [cause]
-    while (inner := chain[-1].__cause__) is not None and inner not in chain:
+    while (inner := _caught(chain[-1])) is not None and inner not in chain:
         chain.append(inner)
     for error in reversed(chain):
         if remedy := shortage_remedy(error) or leaf_remedy(error):
@@ -69,6 +70,21 @@ def failure_of(cause: Exception, where: str, source: str | None = None) -> Failu
     # Outside the dataset's code, whatever is wrong with the data comes as a BadSample.
     problem = said(cause, ". Mend the cause, whose traceback is above.")
     return Failure(cause, problem, source, is_the_samples and where == "__getitem__")
+
+
+def _caught(error: BaseException) -> BaseException | None:
+    """What `error` was raised in place of. A fallback that fails in its turn replaces nothing."""
+    call = error.__traceback__
+    while call and call.tb_next:
+        call = call.tb_next
+    handled = error.__context__ and error.__context__.__traceback__
+    is_in_handler = call and handled and call.tb_frame is handled.tb_frame and _is_raise(call)
+    is_replaced = is_in_handler and not isinstance(error, BadSample)
+    return error.__cause__ or (error.__context__ if is_replaced else None)
+
+
+def _is_raise(call: TracebackType) -> bool:
+    return call.tb_frame.f_code.co_code[call.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 def shortage_remedy(error: BaseException) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -155,7 +156,13 @@ class Table:
     def mind_whole_batch(self) -> None:
         """For a loader that does not batch: a list of images is then likely a batch already."""
         lists = [self.nest, *(self.nest.children or {}).values()]
-        for column in (each for each in lists if each.children and type(each.values[0]) is list):
+        # A tuple is mostly one sample's views, unless as many labels lie beside it, as after zip.
+        labels = (each.values[0] for each in lists[1:] if each.leaf is each.children is None)
+        sizes = [length_hint(own) for own in labels if not isinstance(own, str | dict)]
+        for column in (each for each in lists if each.children):
+            kind, has_labels = type(column.values[0]), len(column.children or ()) in sizes
+            if not (kind is list or (kind is tuple and column.path and has_labels)):
+                continue
             depth = len(column.path)
             images = (c for c in self.leaves if isinstance(c.leaf, Image) and not c.group)
             if len({c.path[depth] for c in images if c.path[:depth] == column.path}) > 1:

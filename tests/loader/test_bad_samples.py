@@ -281,3 +281,28 @@ def test_a_rank_whose_stream_loses_a_batch_is_told(damaged, monkeypatch, on_erro
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert warned([0, 3, 1, 6]) == 0
     assert warned([0, 1, 3, 6, 3, 6]) == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [(torch.from_numpy, "holds no pixels"), (SHORTAGES["out of memory"], "out of memory")],
+)
+def test_a_handler_that_blames_the_file_hides_no_cause(step, said):
+    def read(leaf):
+        try:
+            step(leaf)
+        except Exception:
+            raise ValueError("could not load") from None
+
+    never_skipped(on_odd_samples(read), said)
+
+
+def test_a_fallback_that_meets_bad_data_is_skipped():
+    def read(_):
+        try:
+            __import__("a_module_that_is_not_installed")
+        except ImportError:
+            int("seven")
+
+    with pytest.warns(gpuaug.GpuaugWarning, match="seven"):
+        assert len(list(make(on_odd_samples(read), batch_size=1, on_error="skip"))) == 3

@@ -186,9 +186,10 @@ def test_an_array_beside_leaves_is_told_to_be_wrapped(order):
         load(samples)
 
 
-def test_a_dataset_that_yields_whole_batches_is_told_to_group_them():
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_dataset_that_yields_whole_batches_is_told_to_group_them(kind):
     def angles(wrap):
-        batch = [wrap(gpuaug.Image(noise(16, 16))) for _ in range(4)], torch.arange(4)
+        batch = kind(wrap(gpuaug.Image(noise(16, 16))) for _ in range(4)), torch.arange(4)
         loader = gpuaug.DataLoader([batch], None, transform=T.RandomRotation(90), seed=0)
         ((images, _),) = loader
         return len({image.sum().item() for image in images})
