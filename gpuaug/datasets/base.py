@@ -134,8 +134,8 @@ def check_spelling(classes: Iterable[str], source: str) -> None:
 def check_numbering(root: str, own: list[str], names_in: Callable[[str], Iterable[str]]) -> None:
     """Report a split whose sorted classes get other numbers than in the splits beside it."""
     # The split's folder may wrap the root, as in val/data.
-    name = posixpath.basename(root)
-    top, inner = (root, "") if files.SPLIT.fullmatch(name) else (files.parent(root), f"/{name}")
+    inner = "" if files.SPLIT.fullmatch(name := posixpath.basename(root)) else f"/{name}"
+    top = files.parent(root) if inner else root
     if not files.SPLIT.fullmatch(split := posixpath.basename(top)):
         return
     above, names = files.parent(top), set(own)

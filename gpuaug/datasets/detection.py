@@ -74,11 +74,8 @@ class DetectionDataset(FileDataset):
         images = [self.images[index] for index in objects.owners(~keep)]
         report("box", images, "a box of this image has no area, so it is left out.")
         if len(keep) and not objects.relative and objects.corners.max() < 1.5 and extents.min() < 1:
-            problem = (
-                "every box lies in its image's first pixel, as if given in fractions. Multiply x "
-                "by the image's width and y by its height."
-            )
-            report("box", [self.root], problem)
+            problem = "the boxes look like fractions of their images, but are read as pixels."
+            report("box", [self.root], f"{problem} Multiply x by the width and y by the height.")
         self._objects = objects._replace(
             starts=starts_of(keep)[objects.starts],
             corners=objects.corners[keep],

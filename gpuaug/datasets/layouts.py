@@ -100,10 +100,8 @@ def _layout_of_folder(root: str, names: list[str]) -> str:
         return "segmentation"
     tops = sorted({name.partition("/")[0] if "/" in name else "" for name in images})
     if splits := files.splits_among(tops):
-        has_classes = splits == tops and all(name.count("/") > 1 for name in images)
-    else:
-        has_classes = len(tops) > 1 and "" not in tops
-    return "classes" if has_classes else "images"
+        return "classes" if splits == tops and all(n.count("/") > 1 for n in images) else "images"
+    return "classes" if len(tops) > 1 and "" not in tops else "images"
 
 
 def _holds_shards(root: str, names: list[str], images: list[str]) -> bool:

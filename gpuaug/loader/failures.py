@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import errno
 import re
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpuaug._errors import BadSample, Misuse, SampleError, StorageFailure
@@ -74,17 +74,13 @@ def failure_of(cause: Exception, where: str, source: str | None = None) -> Failu
 
 def _caught(error: BaseException) -> BaseException | None:
     """What `error` was raised in place of. A fallback that fails in its turn replaces nothing."""
-    call = error.__traceback__
-    while call and call.tb_next:
+    call, handled = error.__traceback__, error.__context__ and error.__context__.__traceback__
+    if error.__cause__ or isinstance(error, BadSample) or not (call and handled):
+        return error.__cause__
+    while call.tb_next:
         call = call.tb_next
-    handled = error.__context__ and error.__context__.__traceback__
-    is_in_handler = call and handled and call.tb_frame is handled.tb_frame and _is_raise(call)
-    is_replaced = is_in_handler and not isinstance(error, BadSample)
-    return error.__cause__ or (error.__context__ if is_replaced else None)
-
-
-def _is_raise(call: TracebackType) -> bool:
-    return call.tb_frame.f_code.co_code[call.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    is_raise = call.tb_frame.f_code.co_code[call.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return error.__context__ if is_raise and call.tb_frame is handled.tb_frame else None
 
 
 def shortage_remedy(error: BaseException) -> str | None:

@@ -93,8 +93,8 @@ class ImageList(FileDataset):
             report("ambiguous", [source], f"{problem} {_MULTI} If not, pass {remedy}.")
 
     def _mind_several_labels(self, written: Labels, are_found: bool, source: str) -> None:
-        if are_found and (name := multilabel.joined_class(self.classes)):
-            problem = f"{shown(name)} is one class, though each word is too. Part all rows alike"
+        if are_found and (made := multilabel.made_of_others(self.classes)):
+            problem = f"{shown(made[0])} is one class, though each word is too. Part rows alike"
             report("ambiguous", [source], f"{problem}, by spaces or bars, or pass classes=[...].")
         elif are_found and not self.classes:
             report("annotation", [source], "no row has a class. Add them, or drop labels='multi'.")

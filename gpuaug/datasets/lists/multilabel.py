@@ -15,6 +15,7 @@ from gpuaug.datasets.packed import Blobs
 # A bar, a mark with no space after it, or a list as Python prints it.
 _JOINED = re.compile(r"""\w ?\| ?\w|\w;\w|[^\W\d_],[^\W\d_]|^\[.+,.+\]$""")
 _TITLE = re.compile(r"(?i)(?:.*[_ ])?(?:tags|genres|attributes|keywords)")
+_WORD = re.compile("[^ |;,+/&]+")
 _MOST_TEXTS = 20_000
 _OF_PHRASES = frozenset({"and", "in", "of", "on", "the", "to", "with"})
 
@@ -46,14 +47,10 @@ def names_in(texts: Collection[str], classes: set[str]) -> dict[str, set[str]]:
     return {text: names(plain[text]) for text in texts}
 
 
-def joined_class(classes: list[str]) -> str | None:
-    """A name that is made of other classes, as where some rows part theirs in another way."""
-    known, words = set(classes), {name: _words(name) for name in classes}
-    return next((name for name, own in words.items() if len(own) > 1 and own <= known), None)
-
-
-def _words(label: str) -> frozenset[str]:
-    return frozenset(re.findall("[^ |;,+/&]+", label))
+def made_of_others(names: Collection[str]) -> list[str]:
+    """The names of several words, each of which is a name too."""
+    known, words = set(names), {name: set(_WORD.findall(name)) for name in names}
+    return [name for name, own in words.items() if len(own) > 1 and own <= known]
 
 
 def joined_label(labels: Iterable[str], title: str, *, is_text: bool) -> str | None:
@@ -69,14 +66,13 @@ def joined_label(labels: Iterable[str], title: str, *, is_text: bool) -> str | N
     # Tags recur, where transcriptions and captions hardly do.
     if is_text and 2 * len(counts) > counts.total() and not _TITLE.fullmatch(title):
         return None
-    words = {label: _words(label) for label in counts}
+    words = {label: frozenset(_WORD.findall(label)) for label in counts}
     several = [label for label in counts if len(words[label]) > 1]
     if not several or _TITLE.fullmatch(title):
         return next(iter(several), None)
     # However few rows have several classes, each of those is a label elsewhere.
-    made_of_labels = [label for label in several if counts.keys() >= words[label]]
-    if 2 * len(made_of_labels) >= len(several):
-        return made_of_labels[0]
+    if 2 * len(made := made_of_others(counts)) >= len(several):
+        return made[0]
     sets, shared = set(words.values()), _without_own_words(list(words.values()))
 
     def is_joined(own: frozenset[str]) -> bool:
