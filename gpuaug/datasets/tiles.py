@@ -19,7 +19,7 @@ from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import crop
 from gpuaug.samples import nest
 from gpuaug.samples.columns import Table
-from gpuaug.samples.geometry import NewSource
+from gpuaug.samples.geometry import NewSource, tensors_of
 from gpuaug.samples.leaves import PixelLeaf
 from gpuaug.samples.tracks import Plan
 from gpuaug.storage.store import TiledReading
@@ -35,6 +35,8 @@ class Tiles(Dataset[Any]):
     """
 
     def __init__(self, dataset: Any, size: int | Sequence[int], overlap: int = 0) -> None:
+        if isinstance(dataset, PixelLeaf):  # Indexing it would decode all of it.
+            raise TypeError("Tiles takes a dataset. For one image, give it a list: [image].")
         self.dataset, self.size = dataset, arguments.size(size)
         self.overlap = arguments.whole("overlap", overlap, 0, min(self.size) - 1)
         self.classes = getattr(dataset, "classes", None)
@@ -152,9 +154,7 @@ class Stitcher:
         return complete
 
     def _checked(self, predictions: Any) -> list[Tensor]:
-        if not isinstance(predictions, Tensor | np.ndarray | list | tuple):
-            raise TypeError(f"Give a tensor or a list of them, not {type(predictions).__name__}.")
-        maps = [x.detach() if torch.is_tensor(x) else torch.as_tensor(x) for x in predictions]
+        maps = [values.detach() for values in tensors_of(predictions)]
         for values in maps:
             like = self._canvas.values if self._canvas else maps[0]
             if values.ndim not in (2, 3) or values.shape[-2:] != self._tiles.size:
@@ -196,7 +196,8 @@ class _Canvas:
         # A running mean, which unlike a sum and a division leaves equal values exactly as they are.
         share = own / (above + in_row * before + own)
         precise = torch.promote_types(tile.dtype, share.dtype)
-        target.copy_(torch.lerp(target.to(precise), tile.to(precise), share.to(precise)))
+        mean = torch.lerp(target.to(precise), tile.to(precise), share.to(precise))
+        target.copy_(torch.where(mean.isnan(), target + tile, mean))  # lerp makes NaN of infinity.
 
 
 class _Axis:

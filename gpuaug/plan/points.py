@@ -72,7 +72,7 @@ def move_boxes(
 
 
 def area_gains(
-    boxes: ndarray, moved: ndarray, owners: ndarray, sizes: ndarray, ops: Ops
+    boxes: ndarray, moved: ndarray, owners: ndarray, sizes: ndarray, ops: Ops, was_cut: bool
 ) -> ndarray:
     """Each object's change of area: the geometry's scale, times the share left unclipped.
 
@@ -84,15 +84,22 @@ def area_gains(
             backward[rows] = backward[rows] @ op.backward
             scale[rows] /= abs(_determinants(op))
     if boxes.shape[1] == 8:
-        return scale[owners] * shares_left(boxes, owners, sizes, ops)
+        return scale[owners] * shares_left(boxes, owners, sizes, ops, was_cut)
     whole = _sides(mapped(boxes.T[_CORNERS], _forward(backward, owners))).prod(0)
     left = box_areas(moved)
     return scale[owners] * np.divide(left, whole, out=np.ones(len(boxes)), where=whole > left)
 
 
-def shares_left(boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops) -> ndarray:
-    """How much of each box's area has stayed on every canvas. They are (N, 4) xyxy, or (N, 8)."""
+def shares_left(
+    boxes: ndarray, owners: ndarray, sizes: ndarray, ops: Ops, was_cut: bool
+) -> ndarray:
+    """How much of each box's area has stayed on every canvas. They are (N, 4) xyxy, or (N, 8).
+
+    With `was_cut`, what lies outside the first canvas has been counted before.
+    """
     outlines, shares, none = _outlines(boxes), np.ones(len(boxes)), np.zeros(len(boxes), bool)
+    if was_cut:
+        outlines, _ = clipped(outlines, geometry.extent_of(sizes).T.take(owners, 1), none, none)
     for rows, op, _, canvas in steps([(np.arange(len(sizes)), ClipBoxes()), *ops], owners, sizes):
         if type(op) is Warp or type(op) is Displace:
             outlines = stepped(outlines, owners, rows, op, len(sizes))

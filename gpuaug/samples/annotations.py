@@ -16,7 +16,7 @@ from gpuaug.samples.leaves import Leaf
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Track
 
-_FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
+FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
 """How many numbers a box has in each. Those with more than four are rotated."""
 
 
@@ -71,7 +71,7 @@ class MovedBoxes:
         self.corners, self.keep = move(*way, leaf._clip)
         if leaf._min_visibility:
             earlier = [np.broadcast_to(each._shares, len(each._corners)) for each in leaves]
-            self.shares = shares_left(*way) * np.concatenate(earlier)
+            self.shares = shares_left(*way, leaf._was_cut) * np.concatenate(earlier)
             self.keep &= self.shares >= leaf._min_visibility - TINY
 
     @property
@@ -102,6 +102,8 @@ class Boxes(Annotation):
     _origins: np.ndarray | None = None
     _area_gains: float | np.ndarray = 1.0
     _shares: float | np.ndarray = 1.0
+    _was_cut = False
+    """Whether these and `area` already allow for the part that lies outside the canvas."""
 
     def __init__(
         self,
@@ -114,8 +116,8 @@ class Boxes(Annotation):
         clip: bool = True,
         min_visibility: float = 0.0,
     ) -> None:
-        self._clip, self._format = clip, _format(format, relative)
-        boxes, width = _numbers(coords, "Boxes"), _FORMATS[self._format]
+        self._clip, self._format = clip, checked_format(format, relative)
+        boxes, width = _numbers(coords, "Boxes"), FORMATS[self._format]
         self._lone = boxes.shape == (width,)
         if not (self._lone or boxes.shape == (0,) or boxes.shape[1:] == (width,)):
             raise BadSample(
@@ -138,12 +140,12 @@ class Boxes(Annotation):
 
     @property
     def _is_rotated(self) -> bool:
-        return _FORMATS[self._format] > 4
+        return FORMATS[self._format] > 4
 
     def _in_format(self, format: Any) -> Boxes:
         """The same boxes, to be batched in another format."""
         boxes = self._copy()
-        boxes._format = _format(format, self._relative)
+        boxes._format = checked_format(format, self._relative)
         if boxes._is_rotated != self._is_rotated:
             raise Misuse(
                 f"{self!r} cannot become {boxes._format}: one is a format of rotated boxes, and "
@@ -162,7 +164,7 @@ class Boxes(Annotation):
         gains = np.divide(last, first, np.ones_like(last), where=first > 0)
         boxes._area_gains = np.broadcast_to(self._area_gains, len(before.keep))[origins] * gains
         boxes._shares = 1.0 if before.shares is None else before.shares[origins]
-        boxes._origins = self._rows_of(origins)
+        boxes._origins, boxes._was_cut = self._rows_of(origins), False
         if not self._stack:
             # torchvision flattens a box that has left the canvas against its side.
             is_lost = ~before.keep[origins] | ((last <= 0) & (first > 0))
@@ -217,11 +219,11 @@ class Boxes(Annotation):
         return f"Boxes(<{len(self._corners)} as {self._format}>)"
 
 
-def _format(given: Any, relative: bool) -> str:
+def checked_format(given: Any, relative: bool = False) -> str:
     format = str(getattr(given, "value", given)).lower()
-    if format not in _FORMATS:
-        raise ValueError(f"format must be one of {tuple(_FORMATS)}, not {given!r}.")
-    if relative and _FORMATS[format] == 5:
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {tuple(FORMATS)}, not {given!r}.")
+    if relative and FORMATS[format] == 5:
         raise Misuse(
             f"{format} boxes cannot be relative, since their sides lie along neither the width nor "
             'the height. Give them in pixels, or as "xyxyxyxy".'
@@ -234,7 +236,7 @@ def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
     if format in ("xyxy", "xyxyxyxy"):
         return boxes
     with np.errstate(invalid="ignore"):
-        if _FORMATS[format] == 5:
+        if FORMATS[format] == 5:
             return rotated.corners_of(boxes, centred=format == "cxcywhr")
         start = boxes[:, :2] - (boxes[:, 2:] / 2 if format == "cxcywh" else 0)
         return np.concatenate([start, start + boxes[:, 2:]], axis=1)
@@ -243,7 +245,7 @@ def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
 def from_corners(corners: np.ndarray, format: str) -> np.ndarray:
     if format in ("xyxy", "xyxyxyxy"):
         return corners
-    if _FORMATS[format] == 5:
+    if FORMATS[format] == 5:
         return rotated.with_angles(corners, centred=format == "cxcywhr")
     start, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
     return np.concatenate([start + sides / 2 if format == "cxcywh" else start, sides], axis=1)

@@ -256,7 +256,9 @@ class _PadCollate:
         batch = self._column(list(samples), sizes)
         if not sizes:
             raise ValueError("pad_collate found no image. Return gpuaug.Image from __getitem__.")
-        return batch, torch.tensor(sizes.get("image") or next(iter(sizes.values())), device="cpu")
+        true = torch.tensor(sizes.get("image") or next(iter(sizes.values())), device="cpu")
+        setattr(true, ROLE, ("geometry",))  # No batch_transform may move the images after this.
+        return batch, true
 
     def _column(self, values: list[Any], sizes: dict[str, list[Any]]) -> Any:
         first = values[0]

@@ -13,15 +13,15 @@ from torch import Tensor
 from gpuaug._errors import Misuse
 from gpuaug.plan import geometry
 from gpuaug.plan.geometry import Size
-from gpuaug.plan.ops import Displace, Warp
-from gpuaug.samples.annotations import Annotation
+from gpuaug.plan.ops import ClipBoxes, Displace, Warp
+from gpuaug.plan.rotated import move_rotated_boxes
+from gpuaug.samples.annotations import FORMATS, Annotation, checked_format, from_corners, to_corners
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Track
 
 # Conventions for sampling differ by up to half a pixel, which cuts nothing off.
 _SLACK = 0.499
-_FORMATS = ("xyxy", "xywh", "cxcywh")
 
 
 class Geometry(Annotation):
@@ -142,26 +142,23 @@ class Geometries:
         return restored
 
     def restore_boxes(self, boxes: Tensor | Sequence[Tensor], format: str = "xyxy") -> list[Tensor]:
-        """Each sample's (N, 4) boxes in its source's pixels, clipped to it. None is dropped.
+        """Each sample's boxes in its source's pixels, clipped to it. None is dropped.
 
         They are given in the pixels of the batch, and keep their `format` and device.
         """
-        if format not in _FORMATS:
-            raise ValueError(f"format must be one of {_FORMATS}, not {format!r}.")
-        restored = []
+        restored, width = [], FORMATS[format := checked_format(format)]
+        restore = _restored_boxes if width == 4 else _restored_rotated
         for frame, own in self._paired(boxes, "sets of boxes"):
-            if own.shape != (0,) and (own.ndim != 2 or own.shape[1] != 4):
+            if own.shape != (0,) and (own.ndim != 2 or own.shape[1] != width):
                 raise ValueError(
-                    f"The boxes for {frame.name} have the shape {tuple(own.shape)}. Give (N, 4) "
-                    "for each sample, without scores or classes."
+                    f"The boxes for {frame.name} have the shape {tuple(own.shape)}. As {format}, "
+                    f"give (N, {width}) for each sample, without scores or classes."
                 )
-            restored.append(_restored_boxes(_precise(own.reshape(-1, 4)), frame, format))
+            restored.append(restore(_precise(own.reshape(-1, width)), frame, format))
         return restored
 
     def _paired(self, predictions: Any, what: str) -> list[tuple[_Frame, Tensor]]:
-        if not isinstance(predictions, Tensor | ndarray | list | tuple):
-            raise TypeError(f"Give a tensor or a list of them, not {type(predictions).__name__}.")
-        if len(predictions) != len(self):
+        if len(tensors := tensors_of(predictions)) != len(self):
             shape = f", in the shape {tuple(s)}" if (s := getattr(predictions, "shape", ())) else ""
             raise ValueError(
                 f"There are {len(predictions)} {what}{shape}, but the batch has {len(self)} "
@@ -173,8 +170,19 @@ class Geometries:
                     f"The geometry of {frame.name} cannot be undone: it went through "
                     f"{frame.obstacle}. Leave that step out of evaluation."
                 )
-        tensors = (x if isinstance(x, Tensor) else torch.as_tensor(x) for x in predictions)
         return list(zip(self._frames, tensors, strict=True))
+
+
+def tensors_of(predictions: Any) -> list[Tensor]:
+    """Each sample's part of a model's output."""
+    is_nested = isinstance(predictions, list | tuple)
+    for each in predictions if is_nested else [predictions]:
+        if not isinstance(each, Tensor | ndarray | list | tuple):
+            raise TypeError(
+                f"Give a tensor or a list of them, not {type(each).__name__}. Take the maps or "
+                'boxes out of the output first, as in output["out"].'
+            )
+    return [x if isinstance(x, Tensor) else torch.as_tensor(x) for x in predictions]
 
 
 def _precise(values: Tensor) -> Tensor:
@@ -225,3 +233,12 @@ def _restored_boxes(boxes: Tensor, frame: _Frame, format: str) -> Tensor:
     if format == "xyxy":
         return torch.cat([low, high], 1)
     return torch.cat([low if format == "xywh" else (low + high) / 2, high - low], 1)
+
+
+def _restored_rotated(boxes: Tensor, frame: _Frame, format: str) -> Tensor:
+    """On the host, where they are made rectangles again and clipped as the loader's own are."""
+    corners, row = to_corners(boxes.detach().cpu().double().numpy(), format), np.arange(1)
+    back = Warp(frame.forward[None], np.array([frame.source]), "bilinear")
+    way = row.repeat(len(boxes)), np.array([frame.size]), [(row, back), (row, ClipBoxes())]
+    corners, _ = move_rotated_boxes(corners, *way, clips=False)
+    return torch.from_numpy(from_corners(corners, format)).to(boxes)

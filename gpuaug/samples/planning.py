@@ -162,9 +162,8 @@ class Planner:
             if field.leaf is None:
                 rows = list(map(kept_rows, picked(field.values, self._positions), picks))
                 if key == "area":
-                    gains = area_gains(
-                        moved.start, moved.corners, moved.owners, track.start, track.ops
-                    )
+                    way = moved.owners, track.start, track.ops, boxes._was_cut
+                    gains = area_gains(moved.start, moved.corners, *way)
                     triples = zip(rows, moved.split(gains), track.leaves, keeps, strict=True)
                     rows = [
                         (areas * torch.from_numpy((gain * leaf._area_gains)[keep])).float()

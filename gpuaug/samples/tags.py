@@ -56,7 +56,19 @@ def role_of(columns: list[Column]) -> tuple[Any, ...]:
         return ("points", paired._flip_pairs, paired._points.shape[-2]) if paired else ("points",)
     fields = set.intersection(*({key for key, _ in column.fields} for column in columns))
     options = {"clip": bool(leaf._clip), "min_visibility": leaf._min_visibility}
-    return "boxes", leaf._format, leaf._relative, tuple(fields), bool(columns[0].views), options
+    strangers = set.intersection(*map(_with_a_row_for_each, columns))
+    places = tuple(fields), bool(columns[0].views)
+    return "boxes", leaf._format, leaf._relative, *places, options, tuple(strangers)
+
+
+def _with_a_row_for_each(boxes: Column) -> set[Any]:
+    """The keys of the siblings that may belong to the boxes, but are not among their fields."""
+    counts = [len(leaf._corners) for leaf in boxes.values]
+    return {
+        key
+        for key, other in boxes.strangers
+        if any(counts) and all(other.row_count(at) == count for at, count in enumerate(counts))
+    }
 
 
 def look_of(column: Column, view: int, results: Results) -> tuple[Any, ...]:

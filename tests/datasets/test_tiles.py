@@ -197,3 +197,15 @@ def test_stitching_stays_on_the_card(tmp_path, dtype):
     assert image.is_cuda
     expected = PICTURES[1] / 255 if dtype.is_floating_point else PICTURES[1]
     torch.testing.assert_close(image.cpu(), expected)
+
+
+def test_infinite_scores_stay_infinite():
+    tiles = Tiles([Image(PICTURES[0])], 32, 9)
+    (found,) = stitched(tiles, lambda x: x.where(x > 0, -torch.inf), dtype=torch.float32)
+    assert torch.equal(found == -torch.inf, PICTURES[0] == 0)
+    assert not found.isnan().any()
+
+
+def test_an_image_is_no_dataset():
+    with pytest.raises(TypeError, match=r"give it a list"):
+        Tiles(Image(PICTURES[0]), 32)

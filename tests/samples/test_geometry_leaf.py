@@ -180,3 +180,22 @@ def test_predictions_stay_on_the_card():
         for found, expected in zip(restore(given), restore(given.cpu()), strict=True):
             assert found.is_cuda
             torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("format", "box"),
+    [
+        ("cxcywhr", [50, 25, 30, 12, 20]),
+        ("xywhr", [40, 30, 12, 9, -70]),
+        ("xyxyxyxy", [40, 10, 56, 22, 50, 30, 34, 18]),
+    ],
+)
+def test_rotated_boxes_come_back(format, box):
+    sample = Image(waves(50, 100)), Boxes([box], format=format), Geometry()
+    steps = T.Compose([T.Letterbox(64), FLIP, T.RandomRotation((15, 15))])
+    _, boxes, geometry = load([sample], steps)
+    (found,) = geometry.restore_boxes(boxes, format)
+    torch.testing.assert_close(found, torch.tensor([box]).float(), atol=1e-3, rtol=0)
+    assert geometry.restore_boxes([[]], format)[0].shape == (0, len(box))
+    with pytest.raises(TypeError, match=r"not dict\. Take the maps or boxes out"):
+        geometry.restore_boxes([{"boxes": found}], format)

@@ -272,3 +272,48 @@ def test_what_cannot_follow_is_refused(target, step, message):
     load(samples, batch_transform=NORMALIZE)
     with pytest.raises(ValueError, match=message):
         load(samples, batch_transform=step)
+
+
+@pytest.mark.parametrize(
+    ("coords", "options"),
+    [([[0, 24, 30, 10, 45]], {"format": "cxcywhr"}), ([[-15, 10, 15, 20]], {"clip": False})],
+)
+def test_what_a_box_lost_is_counted_once(coords, options):
+    """Each is centred on the left edge, so half of it shows."""
+    boxes = gpuaug.Boxes(coords, min_visibility=0.49, **options)
+    sample = gpuaug.Image(waves(*SIZE)), {"boxes": boxes, "area": [300.0]}
+    steps = T.Compose([T.ColorJitter(0.1), OFF, T.RandomHorizontalFlip(1)])
+    _, target = load([sample], batch_transform=steps)
+    assert target["area"][0].tolist() == pytest.approx([150 if "format" in options else 300])
+
+
+def test_a_sibling_with_a_row_for_each_box_is_not_left_behind_in_silence():
+    def samples(fields=None, **others):
+        boxes = gpuaug.Boxes([[0, 0, 5, 5], [20, 15, 40, 35]], fields=fields)
+        return [(gpuaug.Image(waves(*SIZE)), {"boxes": boxes, "size": torch.ones(2), **others})] * 2
+
+    ids, crop = torch.tensor([3, 4]), T.CenterCrop(24)
+    with pytest.raises(ValueError, match=r"sibling\(s\) \['cls'\].*fields="):
+        load(samples(cls=ids), batch_transform=crop)
+    with pytest.raises(ValueError, match=r"sibling\(s\) \['cls'\].*fields="):
+        load(samples(cls=[3, 4]), batch_transform=T.MixUp())
+    for key, rows in {"category_id": ids, "names": ["cat", "dog"]}.items():
+        with pytest.warns(gpuaug.GpuaugWarning, match=key):
+            load(samples(**{key: rows}), batch_transform=T.MixUp())
+    assert load(samples(["cls"], cls=ids), batch_transform=crop)[1]["cls"][0].tolist() == [4]
+    assert load(samples((), cls=ids), batch_transform=crop)[1]["cls"][0].tolist() == [3, 4]
+
+
+def test_what_a_collate_fn_made_is_not_misread_in_silence():
+    def joined(samples):
+        images, boxes = zip(*samples, strict=True)
+        return torch.stack(images), torch.cat(boxes)
+
+    samples = [(gpuaug.Image(waves(*SIZE)), gpuaug.Boxes([[0, 0, 5, 5]]))] * 2
+    flip = T.RandomHorizontalFlip(1)
+    with pytest.warns(gpuaug.GpuaugWarning, match=r"moves the images, but not batch\[1\]"):
+        load(samples, collate_fn=joined, batch_transform=flip)
+    with pytest.warns(gpuaug.GpuaugWarning, match="114 / 255 rather than 114"):
+        load(samples, collate_fn=lambda own: joined(own)[0], batch_transform=TURN)
+    with pytest.raises(ValueError, match=r"leave batch\[1\] stale"):
+        load([samples[0][0]], collate_fn=gpuaug.pad_collate(multiple=32), batch_transform=flip)

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gpuaug._errors import warn_once
 from gpuaug.samples import nest
 from gpuaug.samples.nest import Path
 from gpuaug.samples.tags import LOOK, ROLE, SHARES, inherit
 
 LabelsGetter = Callable[[Any], Any] | str | None
 
+CARRIED = "Targets are carried only from the loader's default collation, without stack=True."
 _NO_TARGET = re.compile(r"(^|_)(ids?|idx|index|indices|size)$", re.IGNORECASE)
+_OF_THE_IMAGE = re.compile(r"^((image|img)_)?(id|idx|index)$|size|shape", re.IGNORECASE)
 
 
 def with_entries(node: Any, changed: Mapping[Path, Any], path: Path = ()) -> Any:
@@ -158,11 +161,23 @@ class Parts:
             )
         return {path: self.rest.pop(path) for path in paths}
 
+    def left_behind(self, boxes: Path) -> str:
+        """What to say of siblings that have a row for each box, and follow none; or else ""."""
+        keys = [k for k in note_of(self[boxes], ROLE)[6] if not _OF_THE_IMAGE.search(str(k))]
+        return (
+            f"{self.owner} changes the rows of {describe(boxes)}, but not of its sibling(s) "
+            f"{keys}, which also have one for each box. Name all that belong to the boxes in "
+            "Boxes(fields=(...)), or pass fields=() if none does."
+        ) * bool(keys)
+
     def refuse_rest(self, labels_were_guessed: bool) -> None:
         """Raise if an entry that is left may be a target. Numbers beside labels are ids."""
         for path in self.geometries:
             raise self.refusal(path, "records each sample's geometry")
+        strangers = " ".join(filter(None, map(self.left_behind, self.boxes)))
         for path, value in self.rest.items():
+            if note_of(value, LOOK):
+                raise self.refusal(path, "may be a target that it cannot mix", CARRIED + " ")
             if path and _NO_TARGET.search(str(path[-1])):
                 continue
             if value.ndim > 1 or role_of(value)[0]:
@@ -171,10 +186,13 @@ class Parts:
                     path, "may be a target that it cannot mix", remedy if self.boxes else ""
                 )
             if labels_were_guessed and not self.labels:
-                raise ValueError(
+                unsure = (
                     f"{self.owner} cannot tell whether {describe(path)} holds labels. If so, pass "
                     f"labels_getter=lambda batch: {describe(path)}. If not, labels_getter=None."
                 )
+                raise ValueError(strangers or unsure)
+        if strangers:  # Strings and ids pass, since their count may match by chance.
+            warn_once(strangers)
 
     def refusal(self, path: Path, problem: str, remedy: str = "") -> ValueError:
         return ValueError(

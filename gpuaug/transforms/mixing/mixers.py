@@ -60,9 +60,9 @@ class _Mixer(Transform):
         parts.refuse_rest(labels_were_guessed=self.labels_getter == "default")
         changed, sources, shares = self._mix(parts, rng())
         for path, original in (parts.images | parts.maps).items():
-            if (mixed := changed.get(path)) is not None:
+            inherit(mixed := changed.get(path, original), original)
+            if not hasattr(mixed, ROLE):
                 setattr(mixed, ROLE, ("image",) if path in parts.images else ("map",))
-                inherit(mixed, original)
         for path, labels in parts.labels.items():
             soft = _weighted(self._soft(labels, path, parts), sources, shares)
             if smoothing := self.label_smoothing:

@@ -91,10 +91,10 @@ def _maps(batch: Tensor) -> list[PixelLeaf]:
 
 
 def _boxes(column: list[Tensor], fields: Mapping[Any, Path]) -> list[Boxes]:
-    _, format, relative, _, _, options = note_of(column, ROLE)
+    _, format, relative, _, _, options, _ = note_of(column, ROLE)
     leaves = [Boxes(x, format=format, relative=relative, fields=fields, **options) for x in column]
     for leaf, boxes in zip(leaves, column, strict=True):
-        leaf._shares = np.array(getattr(boxes, SHARES, 1.0))
+        leaf._shares, leaf._was_cut = np.array(getattr(boxes, SHARES, 1.0)), True
     return leaves
 
 
@@ -217,14 +217,29 @@ def transformed(batch: Any, step: Transform) -> Any:
         for event in queued_work(parts.first_images.device):
             event.synchronize()
     table = BatchTable(parts, leaves, range(parts.count), step._extend, next_key())
+    if table.may_move:
+        _mind_strays(parts)
+    changed = {path: table.batched(path) for path in table.columns}
+    for path in parts.boxes:
+        has_dropped = sum(map(len, changed[path])) < sum(map(len, parts[path]))
+        if has_dropped and (problem := parts.left_behind(path)):
+            raise Misuse(problem)
+    return batches.with_entries(batch, changed)
+
+
+def _mind_strays(parts: Parts) -> None:
+    """The images have moved, so no target may have stayed where it was."""
+    remedy = f"Put its geometry in transform=. {batches.CARRIED}"
     strays = [p for p, x in parts.rest.items() if note_of(x, LOOK) or batches.is_tv_tensor(x)]
-    for path in (*strays, *parts.geometries) if table.may_move else ():
-        raise Misuse(
-            f"batch_transform moves the images, and would leave {batches.describe(path)} stale. "
-            "Put its geometry in transform=. Boxes and points can follow here too, with the "
-            "loader's default collation and no stack=True."
-        )
-    return batches.with_entries(batch, {path: table.batched(path) for path in table.columns})
+    for name in map(batches.describe, (*strays, *parts.geometries)):
+        raise Misuse(f"batch_transform moves the images, and would leave {name} stale. {remedy}")
+    # A collate_fn that rebuilds the images has lost the notes on boxes and points as well.
+    for path, value in () if note_of(parts.first_images, ROLE) else parts.rest.items():
+        if value.ndim > 1 and value.is_floating_point():
+            warn_once(
+                f"batch_transform moves the images, but not {batches.describe(path)}, which may "
+                f"hold boxes or points. {remedy}"
+            )
 
 
 def _sample(entries: Mapping[tuple[Any, Any, Any], Any]) -> dict[Any, Group]:
@@ -248,6 +263,10 @@ def _changes(track: Track, job: Job | None = None) -> bool:
     return is_replaced or any(isinstance(op, kinds) for _, op in ops)
 
 
+def _may_be_scaled(images: Tensor) -> bool:
+    return images.is_floating_point() and (not images.is_cpu or bool(images.max() < _LEAST_LEVEL))
+
+
 def _mind_units(track: Track) -> None:
     """The steps are far from the `transform` that decided their units, so say if they differ."""
     look = note_of(track.leaf._batch, LOOK)
@@ -262,6 +281,11 @@ def _mind_units(track: Track) -> None:
         warn_once(
             "batch_transform has a colour step or a fill in levels, but gets images that have "
             "been through Normalize or ToTensor. Move that step to the end of batch_transform."
+        )
+    elif not look and max(fills, default=0) >= _LEAST_LEVEL and _may_be_scaled(track.leaf._batch):
+        warn_once(
+            "A collate_fn or other code has rebuilt the images, so a fill is taken in their own "
+            "units. If they are in [0, 1], give 114 / 255 rather than 114."
         )
     elif track.leaf._peak and any(0 < fill < 1 for fill in fills):
         warn_once(
