@@ -13,6 +13,7 @@ import tifffile
 import torch
 
 import gpuaug
+from gpuaug import transforms as T
 
 
 def model(images: torch.Tensor) -> torch.Tensor:
@@ -33,14 +34,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     images = [gpuaug.Image(path) for path in arguments.images]
-    tiles = gpuaug.datasets.Tiles(images, arguments.size, arguments.overlap)
+    padded = list(map(T.PadToSize(arguments.size), images))  # None may be smaller than a tile.
+    tiles = gpuaug.datasets.Tiles(padded, arguments.size, arguments.overlap)
     stitcher = gpuaug.Stitcher(tiles)
     for batch in gpuaug.DataLoader(tiles, batch_size=8):
         # Ids take a byte a pixel. To blend the overlaps, stitch the scores and then take argmax.
         for index, classes in stitcher.add(model(batch).argmax(1).byte()):
             path = arguments.out / f"{arguments.images[index].stem}.classes.tif"
-            tifffile.imwrite(path, classes.cpu().numpy(), compression="zlib")
-            print(f"Wrote {path}, of size {tuple(classes.shape)}.")
+            height, width, _ = images[index].shape
+            tifffile.imwrite(path, classes[:height, :width].cpu().numpy(), compression="zlib")
+            print(f"Wrote {path}, of size {height, width}.")
 
 
 if __name__ == "__main__":

@@ -50,10 +50,11 @@ def test_a_perfect_model_scores_one_at_full_size(streets):
     assert cityscapes.mean_iou(lambda images: model(images.flip(-1)), dataset, height=32) < 0.3
 
 
-def test_tiled_inference_gives_what_the_whole_image_would(tmp_path):
+@pytest.mark.parametrize("size", ["32", "80"])
+def test_tiled_inference_gives_what_the_whole_image_would(tmp_path, size):
     pixels = np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)
     tifffile.imwrite(path := tmp_path / "scene.tif", pixels)
-    tiled_inference.main([str(path), "--out", str(tmp_path), "--size", "32", "--overlap", "4"])
+    tiled_inference.main([str(path), "--out", str(tmp_path), "--size", size, "--overlap", "4"])
     whole = tiled_inference.model(torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255).argmax(1)
     assert 0.1 < whole.float().mean() < 0.9
     assert np.array_equal(tifffile.imread(tmp_path / "scene.classes.tif"), whole[0])

@@ -175,8 +175,7 @@ class Geometries:
 
 def tensors_of(predictions: Any) -> list[Tensor]:
     """Each sample's part of a model's output."""
-    is_nested = isinstance(predictions, list | tuple)
-    for each in predictions if is_nested else [predictions]:
+    for each in predictions if isinstance(predictions, list | tuple) else [predictions]:
         if not isinstance(each, Tensor | ndarray | list | tuple):
             raise TypeError(
                 f"Give a tensor or a list of them, not {type(each).__name__}. Take the maps or "

@@ -18,7 +18,6 @@ from gpuaug.samples.tracks import Track
 KIND = "_gpuaug_leaf"
 """The attribute by which `filled` tells `pad_collate` a tensor's kind of leaf, and its fill."""
 
-
 ROLE = "_gpuaug_role"
 """The attribute by which a batch's tensors tell MixUp and its kin what they are. See `role_of`."""
 

@@ -188,10 +188,8 @@ class RandomZoomOut(Transform):
     def __init__(
         self, fill: FillArgument = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5
     ) -> None:
-        self._fill, self.side_range = (
-            arguments.fill(fill),
-            arguments.interval("side_range", side_range),
-        )
+        self._fill = arguments.fill(fill)
+        self.side_range = arguments.interval("side_range", side_range)
         if self.side_range[0] < 1:
             raise ValueError(f"side_range must start at 1 or more, not {side_range!r}.")
         self.p = arguments.probability("p", p)

@@ -162,13 +162,14 @@ class Parts:
         return {path: self.rest.pop(path) for path in paths}
 
     def left_behind(self, boxes: Path) -> str:
-        """What to say of siblings that have a row for each box, and follow none; or else ""."""
+        """What to say of siblings that have a row for each box, but are no fields, if any."""
         keys = [k for k in note_of(self[boxes], ROLE)[6] if not _OF_THE_IMAGE.search(str(k))]
-        return (
+        problem = (
             f"{self.owner} changes the rows of {describe(boxes)}, but not of its sibling(s) "
             f"{keys}, which also have one for each box. Name all that belong to the boxes in "
             "Boxes(fields=(...)), or pass fields=() if none does."
-        ) * bool(keys)
+        )
+        return problem if keys else ""
 
     def refuse_rest(self, labels_were_guessed: bool) -> None:
         """Raise if an entry that is left may be a target. Numbers beside labels are ids."""

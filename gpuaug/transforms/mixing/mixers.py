@@ -34,7 +34,6 @@ _kernel_failures: list[str] = []
 
 class _Mixer(Transform):
     _on_batches = True
-
     label_smoothing = 0.0
 
     def __init__(self, p: float, num_classes: int | None, labels_getter: LabelsGetter) -> None:
