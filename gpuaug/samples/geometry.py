@@ -238,6 +238,6 @@ def _restored_rotated(boxes: Tensor, frame: _Frame, format: str) -> Tensor:
     """On the host, where they are made rectangles again and clipped as the loader's own are."""
     corners, row = to_corners(boxes.detach().cpu().double().numpy(), format), np.arange(1)
     back = Warp(frame.forward[None], np.array([frame.source]), "bilinear")
-    way = row.repeat(len(boxes)), np.array([frame.size]), [(row, back), (row, ClipBoxes())]
-    corners, _ = move_rotated_boxes(corners, *way, clips=False)
-    return torch.from_numpy(from_corners(corners, format)).to(boxes)
+    owners, sizes = row.repeat(len(boxes)), np.array([frame.size])
+    moved = move_rotated_boxes(corners, owners, sizes, [(row, back), (row, ClipBoxes())], False)
+    return torch.from_numpy(from_corners(moved[0], format)).to(boxes)
