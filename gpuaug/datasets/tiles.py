@@ -44,6 +44,11 @@ class Tiles(Dataset[Any]):
         grids = map(self._starts, range(len(dataset)))
         self._firsts = [0, *accumulate(len(tops) * len(lefts) for tops, lefts in grids)]
         self._last: tuple[int, Any] = -1, None
+        self._is_shuffled = False
+
+    def _note_order(self, is_shuffled: bool) -> None:
+        """A loader calls this as it begins a pass, which a `Stitcher` may be about to take."""
+        self._is_shuffled = is_shuffled
 
     def _image_size(self, index: int) -> Size:
         try:
@@ -154,6 +159,8 @@ class Stitcher:
         return complete
 
     def _checked(self, predictions: Any) -> list[Tensor]:
+        if self._tiles._is_shuffled:
+            raise ValueError("Shuffled tiles cannot be stitched. Give their loader shuffle=False.")
         maps = [values.detach() for values in tensors_of(predictions)]
         for values in maps:
             like = self._canvas.values if self._canvas else maps[0]

@@ -209,3 +209,10 @@ def test_infinite_scores_stay_infinite():
 def test_an_image_is_no_dataset():
     with pytest.raises(TypeError, match=r"give it a list"):
         Tiles(Image(PICTURES[0]), 32)
+
+
+def test_a_shuffled_pass_is_not_stitched(tmp_path):
+    tiles = Tiles(list(map(Image, files(tmp_path))), 32)
+    with pytest.raises(ValueError, match="shuffle=False"):
+        stitched(tiles, shuffle=True)
+    assert len(stitched(tiles)) == len(PICTURES)

@@ -72,6 +72,10 @@ def _rank_and_count(samplers: list[Any]) -> tuple[int, int]:
     return (int(rank), int(count)) if rank.isdigit() and count.isdigit() else (0, 1)
 
 
+def _shuffles(sampler: Any) -> bool:
+    return isinstance(sampler, data.RandomSampler) or getattr(sampler, "shuffle", None) is True
+
+
 def _draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
@@ -88,6 +92,8 @@ class Order:
         self._is_stock = self.is_iterable or all(
             type(sampler) in (data.BatchSampler, *_WHOLE_DATASET) for sampler in samplers
         )
+        if hasattr(loader.dataset, "_note_order"):
+            loader.dataset._note_order(is_shuffled=any(map(_shuffles, samplers)))
         self._number = self._start = self._checksum = 0
         self._remembered: list[Any] = []
         self._take_place(loader)
