@@ -349,6 +349,13 @@ def test_boxes_in_fractions_are_not_taken_for_pixels_in_silence(tmp_path):
         Coco(helpers.coco(tmp_path, coco_document({"bbox": [0.25, 0.25, 0.5, 0.5]})))
 
 
+def test_corners_under_detectron2s_bbox_mode_are_not_taken_for_sides(tmp_path):
+    with pytest.raises(ValueError, match="bbox_mode is 0"):
+        Coco(helpers.coco(tmp_path / "a", coco_document({"bbox_mode": 0})))
+    _, target = first_batch(Coco(helpers.coco(tmp_path / "b", coco_document({"bbox_mode": 1}))))
+    assert target["boxes"][0].tolist() == [BOX]
+
+
 def test_label_studios_escaped_paths(tmp_path):
     document = coco_document()
     document["images"][0]["file_name"] = "/data/local-files/?d=my%20set/a%201.jpg"

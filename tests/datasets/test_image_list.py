@@ -206,7 +206,7 @@ def test_titles_that_cannot_be_placed(tmp_path):
 
 
 def test_a_coordinate_is_no_label(tmp_path):
-    headers = "image,X,Y", "image,cx,y", "image,x_pos,y"
+    headers = "image,X,Y", "image,cx,y", "image,x_pos,y", "image,x1,y", "image,left,y"
     for content in ("image,x,y,species\na.jpg,12,30,owl", *(f"{h}\na.jpg,12,30" for h in headers)):
         with pytest.raises(ValueError, match="columns="):
             read(tmp_path, content)

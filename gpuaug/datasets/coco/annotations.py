@@ -18,6 +18,9 @@ from gpuaug.datasets.packed import Blobs, Texts
 from gpuaug.datasets.reading.text import decoded, number, parse_json, side_length, whole_number
 from gpuaug.storage import read_bytes
 
+_XYWH = 1
+"""The `bbox_mode` that detectron2 has for COCO's own boxes."""
+
 
 class _Row(int):
     """What stands for an annotation in the parsed document: its row, or -1 if it is left out."""
@@ -188,6 +191,11 @@ def _box(entry: dict[str, Any]) -> list[float] | None:
     if entry.get("bbox") or any("box" in key.lower() and entry[key] for key in entry):
         if len(box := _numbers(entry.get("bbox"), "bbox")) != 4:
             raise BadSample(f"bbox is {shown(box)}, but must be [x, y, width, height]. Mend it.")
+        if entry.get("bbox_mode", _XYWH) != _XYWH:
+            raise BadSample(
+                f"bbox_mode is {shown(entry['bbox_mode'])}, so its bbox is not COCO's "
+                f"[x, y, width, height]. Convert it, and set bbox_mode to {_XYWH} or leave it out."
+            )
         if any(box):  # Zeros stand in for none.
             return box
     values = _numbers(entry.get("keypoints") or [], "keypoints")

@@ -21,7 +21,7 @@ _SAMPLE_LINES = 1000
 _MOST_TITLES = 8
 _PATH_TITLE = re.compile(r"(image|img|file|picture|photo)?s?(file|path|name|url|id)*s?|fname")
 # Beside such a column, y is a coordinate.
-_X_TITLE = re.compile(r"(c|pos|cent(er|re))?[ _]?x[ _]?(pos|coord|cent(er|re))?")
+_X_TITLE = re.compile(r"(c|pos|cent(er|re))?[ _]?x[ _]?(\d|min|pos|coord|cent(er|re))?|left")
 _LABEL_TITLE = re.compile(
     r"(label|class|target|category|text|transcription|word|mask)(e?s|id|idx|index|name|path)?|y|gt"
 )
