@@ -96,9 +96,10 @@ def _run(
     try:
         return list(map(conversion.unshared, call(step, given)))
     except Exception as error:
-        kinds = ", ".join(f"{type(v).__module__}.{type(v).__name__}" for v in given)
         # Every sample comes as the same types, so a step that cannot take them is at fault.
         fault = Misuse if isinstance(error, TypeError | AttributeError) else BadSample
+        pixels = (type(value) for value in given if not isinstance(value, list | tuple | None))
+        kinds = ", ".join(f"{kind.__module__}.{kind.__name__}" for kind in pixels)
         raise fault(
             f"{name} raised {type(error).__name__}: {error}. It was given {kinds}; an image is a "
             "tensor only after ToImage or ToTensor, or if it began as one.",

@@ -73,7 +73,8 @@ def _translated(step: Any) -> Transform:
         except Untranslatable as obstacle:
             why = f"cannot be translated ({str(obstacle).rstrip('.')})"
     foreign = getattr(library, "untranslated", Foreign)(step)
-    getattr(foreign, "body", foreign)._refusal = refusal = f"{foreign.name} {why}"
+    body: Any = getattr(foreign, "body", foreign)
+    body._refusal = refusal = f"{foreign.name} {why}"
     if (refused := _refused.get()) is not None:
         refused.append(refusal)
     else:

@@ -485,6 +485,21 @@ def test_explain_names_the_steps_of_a_pipeline_with_boxes():
         assert re.findall("steps: (.*)", text) == ["Erase", "EraseMaps"]
 
 
+def test_boxes_that_a_pipeline_cannot_find_get_a_warning():
+    original = A.Compose([CROP], A.BboxParams("pascal_voc"))
+    sample = gpuaug.Image(IMAGE), {"boxes": torch.tensor(BOXES)}
+    with pytest.warns(gpuaug.GpuaugWarning, match="parameters for bboxes.*gpuaug.Boxes"):
+        load([sample], original)
+
+
+@pytest.mark.filterwarnings("ignore::gpuaug.GpuaugWarning")
+def test_a_costly_pipeline_takes_boxes_as_a_leaf_beside_plain_points():
+    original = A.Compose([CROP, Shifted(p=1)], A.BboxParams("pascal_voc"), A.KeypointParams("xy"))
+    sample = {"image": IMAGE, "bboxes": BOXES, "keypoints": [(5, 9)]}
+    batch = load([sample | {"bboxes": gpuaug.Boxes(BOXES)}], original)
+    assert_near(batch["bboxes"][0], original(**sample)["bboxes"], 1e-4)
+
+
 def test_the_manual_lists_exactly_the_native_steps():
     page = (Path(__file__).parents[2] / "docs" / "migrate-albumentations.md").read_text()
     section = page.partition("## Native steps")[2].partition("\n## ")[0]

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from gpuaug._errors import Misuse
+from gpuaug._errors import Misuse, warn_once
 from gpuaug.plan.draws import TableDraws, is_in_scope, nested_scope
 from gpuaug.samples import nest
-from gpuaug.samples.annotations import Annotation, Boxes
+from gpuaug.samples.annotations import Annotation, Boxes, Keypoints
 from gpuaug.samples.calls import recorder
 from gpuaug.samples.leaves import Image, Leaf
 from gpuaug.samples.maps import Mask, Masks
@@ -80,8 +80,16 @@ class Step(Transform):
             self.body._extend(plan)
 
     def _extend(self, plan: Plan) -> None:
-        if not any(getattr(track.leaf, "_is_augmented", False) for track in plan.tracks):
-            self._replay(plan, ())
+        if any(getattr(track.leaf, "_is_augmented", False) for track in plan.tracks):
+            return
+        for name, kind in (("bboxes", Boxes), ("keypoints", Keypoints)):
+            if name in self._processors and not any(isinstance(t.leaf, kind) for t in plan.tracks):
+                warn_once(
+                    f"{self.name} has parameters for {name}, but found none to move. Mark them "
+                    f"with gpuaug.{kind.__name__}, or give the loader this pipeline alone, and "
+                    f"dicts with the keys 'image' and {name!r}."
+                )
+        self._replay(plan, ())
 
     def _replay(self, plan: Plan, steps: Sequence[Transform]) -> None:
         """Run as the outermost step, which converts boxes and points there and back."""
