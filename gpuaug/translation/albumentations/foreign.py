@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -67,7 +67,8 @@ class AsItIs(Foreign):
         data, processors, added, places = dict[str, Any](), dict[str, Any](), {}, list[Any]()
 
         def place(value: Any, kind: str, wanted: Iterable[str]) -> str:
-            name = next(name for name in chain(wanted, _spare(kind)) if name not in data)
+            spare = (f"{kind}{number}" for number in count(2))
+            name = next(name for name in chain(wanted, spare) if name not in data)
             data[name], added[name] = value, kind
             return name
 
@@ -112,10 +113,6 @@ class AsItIs(Foreign):
                 for targets, data in zip(track.leaves, entries, strict=True):
                     targets.update(data)
         plan.share_canvas()
-
-
-def _spare(kind: str) -> Iterator[str]:
-    return (f"{kind}{number}" for number in count(2))
 
 
 def _prepare(step: Any, additional: dict[str, str], processors: dict[str, Any]) -> None:
