@@ -6,6 +6,7 @@ name is OpenCV's own, and so is a call on an array.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from numpy import ndarray
 from gpuaug._errors import BadSample
 from gpuaug.plan.fuse import peak_of
 from gpuaug.plan.geometry import scaling
-from gpuaug.plan.ops import TRANSPOSED, Cast, Colour, Fill, Present, Warp, orientation
+from gpuaug.plan.ops import TRANSPOSED, Cast, Fill, Present, Warp, orientation
 from gpuaug.plan.steps.filters import blur_within
 from gpuaug.samples.arrays import forms
+from gpuaug.samples.arrays.forms import LUMA
 from gpuaug.samples.calls import Library, NotRecordable, recorder
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.maps import Map
@@ -28,19 +30,18 @@ __all__ = [
     "transpose", "warpAffine", "warpPerspective",
 ]  # fmt: skip
 
-_library = Library("cv2", take=lambda result: Image._from_result(result, _keeps_formulas=True))
+_library = Library("cv2", take=partial(Image._from_result, _keeps_formulas=True))
 __getattr__ = _library.passes
 
 _UNCHANGED, _COLOUR, _ANY_DEPTH, _ANY_COLOUR, _UNTURNED, _RGB = -1, 1, 2, 4, 128, 256
 _INVERSE_MAP, _REPLICATE, _REFLECT_101 = 16, 1, 4
-_LUMA = (0.299, 0.587, 0.114)
 # By code: how many channels it takes, and either the channels that it gives or their weights.
 _CONVERSIONS: dict[int, tuple[tuple[int, ...], tuple[Any, ...]]] = {
     1: ((3, 4), (0, 1, 2)), 3: ((3, 4), (2, 1, 0)), 4: ((3, 4), (2, 1, 0)), 5: ((4,), (2, 1, 0, 3)),
-    6: ((3, 4), _LUMA[::-1]), 7: ((3, 4), _LUMA), 8: ((1,), (0, 0, 0)),
-    10: ((3, 4), _LUMA[::-1]), 11: ((3, 4), _LUMA),
+    6: ((3, 4), LUMA[::-1]), 7: ((3, 4), LUMA), 8: ((1,), (0, 0, 0)),
+    10: ((3, 4), LUMA[::-1]), 11: ((3, 4), LUMA),
 }  # fmt: skip
-_SWAP_RED_AND_BLUE = 4
+_SWAP_RED_AND_BLUE, _TO_GREY = 4, (6, 7, 10, 11)
 
 
 @_library.records
@@ -99,7 +100,9 @@ def _check(flag: int, known: Any, name: str) -> int:
 @_library.records
 def cvtColor(src: Any, code: int, dst: Any = None, dstCn: int = 0, hint: int = 0) -> Any:
     """Between BGR, RGB, either with alpha, and grey."""
-    _check(code, _CONVERSIONS if isinstance(_leaf(src, dst), Image) else (), "code")
+    if isinstance(_leaf(src, dst), Map) and src._axes == "HW" and code in _TO_GREY:
+        return src.copy()  # A mask is ids already.
+    _check(code, _CONVERSIONS if isinstance(src, Image) else (), "code")
     last = (leaf := src._copy())._history and leaf._history.recording
     is_just_read = last and getattr(last.step, "recorder", None) is _imread
     if is_just_read and code == _SWAP_RED_AND_BLUE and leaf._reading.mode == "RGB":
@@ -123,8 +126,7 @@ def _cvtColor(plan: Plan, *, code: int) -> None:
     if type(gives[0]) is int:
         forms.choose_channels(plan, gives)
     else:
-        grey = Colour((1.0,), mix=((*gives, 0.0)[: form.channels],))
-        plan.add(grey, Cast(peak_of(form.dtype), scale=False), form._replace(axes="HW", channels=1))
+        forms.make_grey(plan, gives)
 
 
 @_library.records
@@ -135,9 +137,7 @@ def resize(
     # `resize(image, size, cv2.INTER_NEAREST)` sets dst, which OpenCV ignores, and so does this.
     leaf = _leaf(src, None if np.isscalar(dst) else dst)
     size = None if dsize is None or not np.prod(dsize) else tuple(dsize)
-    if min(size or (fx, fy)) <= 0 or (
-        size and not all(isinstance(n, int | np.integer) for n in size)
-    ):
+    if min(size or (fx, fy)) <= 0 or not all(isinstance(n, int | np.integer) for n in size or ()):
         raise NotRecordable("that size")
     flag = _check(interpolation, opencv.SAMPLINGS, "interpolation")
     return leaf._step(_resize.step(size, None if size else (fx, fy), flag=flag))

@@ -58,9 +58,13 @@ def _remedy(error: BaseException) -> str | None:
     users = [call for call in others if "-packages" not in call.tb_frame.f_code.co_filename]
     libraries = others[others.index(users[-1]) + 1 :] if users else others
     given = [_module(call) for call in libraries if _is_given_a_leaf(call)]
+    if given and libraries[0].tb_frame.f_code.co_name == "get_params":
+        return "Take that class from gpuaug.transforms, whose get_params needs no pixels."
     for library, remedy in _REMEDIES.items():
         if any(re.match(rf"({library})\b", module) for module in given):
             return remedy
+    if "expected np.ndarray" in text and _NAMES_A_LEAF.search(text):
+        return "Delete torch.from_numpy: a leaf has a tensor's methods, and is batched as one."
     is_named = isinstance(error, (*_REFUSALS, RuntimeError)) and _NAMES_A_LEAF.search(text)
     if not others:
         return _USUAL_REMEDY if is_named else None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuaug.pil import methods, steps
-from gpuaug.plan.steps import channels
+from gpuaug.pil import methods
+from gpuaug.transforms import functional
 
 __all__ = ["Brightness", "Color", "Contrast", "Sharpness"]
 
@@ -13,7 +13,7 @@ _library = methods.library("PIL.ImageEnhance")
 
 
 class _Enhancer:
-    _kind: int | None
+    _functional: str
 
     def __init__(self, image: Any) -> None:
         self.image = image
@@ -21,24 +21,24 @@ class _Enhancer:
     def enhance(self, factor: float) -> Any:
         """1 leaves the image as it is."""
         image, name = self.image, type(self).__name__
-        if methods.is_recordable(image) and image._kind == "image" and image.mode in ("RGB", "L"):
-            step = steps.enhance.step(float(factor), kind=self._kind)
-            return methods.PillowMethods(image).after(step, _is_inexact=True)
+        is_image = methods.is_recordable(image) and image._kind == "image"
+        if is_image and factor >= 0 and image.mode in ("RGB", "L"):
+            return getattr(functional, self._functional)(image, factor)
         real = _library.real(name, name)
         return _library.compute(lambda given: real(given).enhance(factor), name, (image,), {})
 
 
 class Brightness(_Enhancer):
-    _kind = channels.BRIGHTNESS
+    _functional = "adjust_brightness"
 
 
 class Color(_Enhancer):
-    _kind = channels.SATURATION
+    _functional = "adjust_saturation"
 
 
 class Contrast(_Enhancer):
-    _kind = channels.CONTRAST
+    _functional = "adjust_contrast"
 
 
 class Sharpness(_Enhancer):
-    _kind = None
+    _functional = "adjust_sharpness"

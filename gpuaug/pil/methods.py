@@ -15,8 +15,9 @@ import PIL.ImageFilter
 from gpuaug.codecs.types import Reading
 from gpuaug.pil import steps
 from gpuaug.samples.arrays import forms
-from gpuaug.samples.calls import Library, NotRecordable, Step, say_computed
+from gpuaug.samples.calls import Library, NotRecordable, Step
 from gpuaug.samples.leaves import Image
+from gpuaug.samples.maps import Depth, Map
 from gpuaug.samples.tracks import outline
 from gpuaug.transforms import arguments
 
@@ -58,19 +59,20 @@ def leaf_of(real: Any, like: Any = None) -> Any:
     if not isinstance(real, PIL.Image.Image) or not all(real.size):
         return real
     axes = "HWC"[: (pixels := np.asarray(real)).ndim]
-    leaf = like._holding(pixels, axes) if like else Image._from_array(pixels, _keeps_formulas=True)
+    make = like._holding if isinstance(like, Map) else Image._from_array
+    leaf = make(pixels, axes)._with(_keeps_formulas=not isinstance(like, Depth))
     leaf = leaf._step(steps.open.step(is_converted=False), _dialect=PillowMethods)
     # Only Pillow knows what the numbers of a palette or of another colour space mean.
     leaf._family = None if real.mode in _PLAIN_MODES else _Loaded(real)
     return leaf
 
 
-def library(module: str, like: Any = None) -> Library:
-    return Library(module, _real, functools.partial(leaf_of, like=like))
+def library(module: str) -> Library:
+    return Library(module, _real, leaf_of)
 
 
 def _real(leaf: Any, use: str) -> Any:
-    return PillowMethods(leaf).real(use) if is_pillows(leaf) else leaf._computed(use)
+    return PillowMethods(leaf).real(use) if is_pillows(leaf) else leaf._lent(use)
 
 
 class _Loaded:
@@ -113,9 +115,8 @@ class PillowMethods:
         """Whether it is a file's picture that was only opened."""
         leaf = self._leaf
         is_opened = leaf._history and getattr(leaf._history.recording.step, "recorder", None)
-        return (
-            is_opened is steps.open and isinstance(leaf._source, str | bytes) and not leaf._family
-        )
+        is_file = isinstance(leaf._source, str | bytes)
+        return is_opened is steps.open and is_file and not leaf._family
 
     def after(self, step: Step, **known: bool) -> Any:
         return self._leaf._step(step, _dialect=PillowMethods, **known)
@@ -127,11 +128,7 @@ class PillowMethods:
     def real(self, use: str) -> PIL.Image.Image:
         leaf = self._leaf
         if not self.is_loaded:
-            say_computed(use)
-            pixels = leaf._copy()._array()
-            if leaf._kind != "image" and pixels.dtype.kind == "i":
-                pixels = pixels.astype(np.uint8 if 0 <= pixels.min() <= pixels.max() < 256 else "i")
-            real = PIL.Image.fromarray(pixels)
+            real = PIL.Image.fromarray(leaf._copy()._lent(use))
             if self.mode == "P":
                 with self._file() as file:
                     real.putpalette(file.getpalette())
@@ -144,7 +141,7 @@ class PillowMethods:
         real = getattr(self.real(use), name)
         if not callable(real):
             return real
-        compute = library("PIL.Image", self._leaf).compute
+        compute = Library("PIL.Image", _real).compute
         return lambda *given, **options: leaf_of(compute(real, use, given, options), self._leaf)
 
     def __getattr__(self, name: str) -> Any:
@@ -159,20 +156,16 @@ class PillowMethods:
             return self._leaf._family.real.size
         track = outline(self._leaf)
         height, width = track.sizes[0].tolist()
-        return (
-            None
-            if self._leaf._rearranged and forms.form_of(track).axes[0] != "H"
-            else (width, height)
-        )
+        is_tensor = self._leaf._rearranged and forms.form_of(track).axes[0] != "H"
+        return None if is_tensor else (width, height)
 
     width = property(lambda self: self._leaf.size[0])
     height = property(lambda self: self._leaf.size[1])
 
     @property
     def mode(self) -> str:
-        return (
-            self._leaf._family.real.mode if self.is_loaded else steps.mode_of(outline(self._leaf))
-        )
+        leaf = self._leaf
+        return leaf._family.real.mode if self.is_loaded else steps.mode_of(outline(leaf))
 
     def getbands(self) -> tuple[str, ...]:
         return PIL.Image.new(self.mode, (0, 0)).getbands()
@@ -183,10 +176,6 @@ class PillowMethods:
     def load(self) -> Any:
         """Datasets call it only to be done with the file, so pixels are fetched when it is used."""
         return self.real(".load").load() if self.is_loaded else _Access(self)
-
-    @property
-    def im(self) -> Any:
-        return self.real(".im").im
 
     @_or_pillows
     def copy(self) -> Any:
@@ -228,7 +217,7 @@ class PillowMethods:
 
     @_or_pillows
     def transpose(self, method: int) -> Any:
-        return self.after(steps.transpose.step(_EXIF_CODES[PIL.Image.Transpose(method)]))
+        return self.after(forms.turn.step(_EXIF_CODES[PIL.Image.Transpose(method)]))
 
     @_or_pillows
     def rotate(

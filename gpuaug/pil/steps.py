@@ -9,25 +9,22 @@ import PIL.Image
 from numpy import ndarray
 
 from gpuaug.plan import geometry
-from gpuaug.plan.ops import Cast, Colour, Fill, Present, orientation
+from gpuaug.plan.ops import Cast, Fill, Present
 from gpuaug.plan.ops import crop as cut
 from gpuaug.plan.rows import common
-from gpuaug.plan.steps.channels import Jitter
-from gpuaug.plan.steps.filters import Sharpen, pillow_blur
+from gpuaug.plan.steps.filters import pillow_blur
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.calls import recorder
 from gpuaug.samples.tracks import Plan, Track
 from gpuaug.transforms.geometry import opencv, warps
 
 _MODES = {"?": "1", "H": "I;16", "f": "F", "d": "F"}
-_LUMA = (0.299, 0.587, 0.114)
 _NEAREST: warps.Sampling = ("nearest", None)
 
 
 def mode_of(track: Track) -> str:
     form, leaf = forms.form_of(track), track.leaf
-    reading = leaf._reading if leaf._kind == "image" else leaf._read_before
-    if reading.part and common([source.header.has_palette for source in track.sources]):
+    if forms.holds_indices(track):
         return "P"
     if form.dtype != np.uint8:
         return _MODES.get(form.dtype.char, "I" if leaf._kind == "image" else "L")
@@ -50,8 +47,7 @@ def open(plan: Plan, *, is_converted: bool) -> None:
 def convert(plan: Plan, *, mode: str) -> None:
     form = forms.current_form(plan)
     if mode == "L" and form.channels > 2:
-        grey = Colour((1.0,), mix=((*_LUMA, 0.0)[: form.channels],))
-        plan.add(grey, Cast(255, scale=False), form._replace(axes="HW", channels=1))
+        forms.make_grey(plan)
     else:
         forms.choose_channels(plan, ((0, 1, 2) if form.channels > 2 else (0, 0, 0))[: len(mode)])
 
@@ -93,12 +89,6 @@ def expand(plan: Plan, before: ndarray, after: ndarray, *, colour: Any) -> None:
 
 
 @recorder
-def transpose(plan: Plan, codes: ndarray) -> None:
-    """By EXIF's codes."""
-    plan.add(orientation(codes, plan.sizes))
-
-
-@recorder
 def transform(
     plan: Plan, backward: ndarray, extents: ndarray, *, sampling: warps.Sampling, colour: Any
 ) -> None:
@@ -126,12 +116,3 @@ def rotate(
 @recorder
 def blur(plan: Plan, radii: ndarray) -> None:
     plan.add(pillow_blur(radii.astype(float)))
-
-
-@recorder
-def enhance(plan: Plan, factors: ndarray, *, kind: int | None) -> None:
-    """A `kind` of `Jitter`, or else sharpness."""
-    if kind is None:
-        plan.add(Sharpen(factors))
-    else:
-        plan.add(Jitter(np.full((len(plan), 1), kind), factors[:, None]))

@@ -10,9 +10,10 @@ import torch
 from torch.utils._pytree import register_pytree_node
 
 from gpuaug import codecs
-from gpuaug._errors import Misuse
+from gpuaug._errors import Misuse, warn_once
 from gpuaug.codecs.types import Reading, Source
 from gpuaug.plan.fuse import Units, fuse_images, peak_code
+from gpuaug.plan.ops import ArrayForm
 from gpuaug.plan.passes import Programs
 from gpuaug.samples import sources
 from gpuaug.samples.arrays import forms
@@ -24,11 +25,7 @@ from gpuaug.samples.sources import InMemory, as_array, as_file, in_memory, is_pi
 from gpuaug.samples.tracks import History, Recorder, Recording, Resolver, Track, rerooted
 from gpuaug.storage.store import name_of
 
-_IMAGE_READINGS = {
-    "RGB": Reading("RGB"),
-    "L": Reading("L"),
-    "unchanged": Reading("unchanged"),
-}
+_IMAGE_READINGS = {"RGB": Reading("RGB"), "L": Reading("L"), "unchanged": Reading("unchanged")}
 _MOST_CHANNELS = 16
 
 
@@ -150,14 +147,6 @@ class PixelLeaf(Leaf, Deferred):
         self._source, self._reading, self._orient = source, reading, other._orient
         self._history = rerooted(other._history, self._copy())
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """That of `np.asarray(leaf)`. It reads the file's header, and so waits for storage."""
-        return self._shape(self._track())
-
-    def _shape(self, track: Track) -> tuple[int, ...]:
-        return tuple(track.sizes[0].tolist())
-
     def _file_key(self) -> Hashable:
         """Equal for leaves that one read and one decode can serve."""
         source = self._source
@@ -258,6 +247,14 @@ class Image(ArrayLike, PixelLeaf):
         return fuse_images(track.ops, track.start, track.channels, peaks, units)
 
     def _job(self, track: Track, dtype: torch.dtype, results: Results) -> Job:
+        types = [op.dtype for _, op in track.ops if type(op) is ArrayForm]
+        is_long = bool(types) and types[-1] == np.int64
+        if is_long or (self._reading.part and track.sources[0].header.has_palette):
+            warn_once(
+                f"{self!r} holds int64 or a palette's indices, but is batched as an image of "
+                'floats. If it is a mask, wrap it in gpuaug.Mask; if not, convert it, as to "RGB".',
+                key="unmarked mask",
+            )
         programs = self._fused(track, "uint8" if dtype is torch.uint8 else "unit")
         return Job.of(programs, track, dtype, results)
 
@@ -282,8 +279,10 @@ class Image(ArrayLike, PixelLeaf):
         )
 
     @classmethod
-    def _from_result(cls, result: Any, **known: Any) -> Any:
-        """What another library made of computed pixels: as a leaf again, if it is a picture."""
+    def _from_result(cls, result: Any, first: Any = None, **known: Any) -> Any:
+        """What another library made of `first`: as a leaf again, if it is a picture."""
+        if getattr(first, "_kind", None) == "map":
+            return tuple(map(first._like, result)) if type(result) is tuple else first._like(result)
         is_picture = isinstance(result, np.ndarray) and result.ndim in (2, 3) and result.size
         if not is_picture or result.dtype == bool or result.shape[2:] > (_MOST_CHANNELS,):
             return result

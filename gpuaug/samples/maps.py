@@ -13,7 +13,7 @@ import torch
 from gpuaug._errors import BadSample, Misuse
 from gpuaug.codecs.types import Reading
 from gpuaug.plan.fuse import fuse_maps
-from gpuaug.plan.ops import ArrayForm, Displace, Warp
+from gpuaug.plan.ops import ArrayForm, Cast, Displace, Warp
 from gpuaug.plan.passes import BILINEAR
 from gpuaug.samples import sources
 from gpuaug.samples.arrays import forms, formulas, marking
@@ -24,7 +24,7 @@ from gpuaug.samples.arrays.torchlike import numpy_dtype
 from gpuaug.samples.jobs import Job, Results, check_label_fits
 from gpuaug.samples.leaves import Image, PixelLeaf
 from gpuaug.samples.sources import InMemory, as_array, as_file
-from gpuaug.samples.tracks import Recorder, Track, rerooted
+from gpuaug.samples.tracks import Recorder, Track, outline, rerooted
 
 _PLAIN_LABELS, _PLANES = Reading("labels"), Reading("labels", part="all")
 _SAME = Formula()
@@ -43,6 +43,9 @@ class Map(ArrayLike, PixelLeaf):
     _dtype = torch.float32
     _channel_dim = False
     _axes = "HW"
+    _marks_stand_in = False
+    _is_bytes = True
+    """Whether NumPy would still have it as uint8, if its file holds that."""
     _axis_count = 0
     """0 until its recorded steps say what array it is. Before that, they may speak of an image."""
 
@@ -53,11 +56,12 @@ class Map(ArrayLike, PixelLeaf):
         leaf = forms.reform(self, axes=axes, dtype=numpy_dtype(self._dtype))
         return leaf._with(_axis_count=len(axes), _rearranged=axes != self._axes)
 
-    def _with_three_axes(self) -> Any:
+    def _with_three_axes(self, is_first: bool = False) -> Any:
         """For code that knew it with its channel, before it was marked."""
         if (self._axis_count or len(self._axes)) > 2:
             return self
-        return self._as_array("1HW" if self._channel_dim else "HW1")._with(_channel_dim=True)
+        axes = "1HW" if is_first or self._channel_dim else "HW1"
+        return self._as_array(axes)._with(_channel_dim=True)
 
     def _step(self, step: Recorder, **known: Any) -> Any:
         leaf = super()._step(step, **known)
@@ -68,9 +72,13 @@ class Map(ArrayLike, PixelLeaf):
         return leaf
 
     def __getitem__(self, key: Any) -> Any:
-        entries = key if type(key) is tuple else ()
-        is_deep = sum(entry is not None and entry is not Ellipsis for entry in entries) == 3
-        return ArrayLike.__getitem__(self._with_three_axes() if is_deep else self, key)
+        entries = key if type(key) is tuple else (key,)
+        used = [type(entry) for entry in entries if entry is not None and entry is not Ellipsis]
+        is_lone = used == [int] and type(entries[0]) is int
+        # Our ToTensor adds no axis to a map, but the code that follows may count on one.
+        is_first = (is_lone or used[2:] == [slice]) and self._is_tensor()
+        leaf = self._with_three_axes(is_first) if is_first or len(used) == 3 else self
+        return ArrayLike.__getitem__(leaf, key)
 
     def _can_index(self, entries: tuple[Any, ...]) -> bool:
         """Only geometry reaches a map, so a choice among its channels is computed."""
@@ -88,11 +96,14 @@ class Map(ArrayLike, PixelLeaf):
             return super().squeeze(axis, dim=dim)
         return self._with(_channel_dim=False)
 
+    def _skipped_scaling(self) -> bool:
+        return any(type(op) is Cast and op.scale for _, op in outline(self).ops)
+
     def _arithmetic(self, *_: Any) -> None:
         return None
 
     def _cast(self, dtype: np.dtype) -> Any:
-        return self._copy() if dtype.kind == "f" else None
+        return self._with(_is_bytes=False) if dtype.kind == "f" else None
 
     def _shape(self, track: Track) -> tuple[int, ...]:
         return forms.shape_of(track, None if self._axis_count else self._axes)
@@ -103,9 +114,11 @@ class Map(ArrayLike, PixelLeaf):
         planes = values.reshape(-1, *values.shape[-2:])
         return forms.arranged(planes, ArrayForm(axes, len(planes), values.dtype))
 
-    def _take_over(self, other: PixelLeaf, reading: Reading) -> None:
-        for name in ("_axis_count", "_rearranged", "_revalued") if isinstance(other, Map) else ():
+    def _take_over(self, other: Any, reading: Reading) -> None:
+        kept = "_axis_count", "_rearranged", "_revalued", "_is_bytes"
+        for name in kept if isinstance(other, Map) else ():
             setattr(self, name, getattr(other, name))
+        self._marks_stand_in = getattr(other, "_marks_stand_in", other._stands_in)
         super()._take_over(other, reading)
         self._dialect = getattr(other, "_dialect", None)
 
@@ -165,9 +178,9 @@ class Mask(Map):
         self._take_over(source, reading)
         if formula.terms or self._axis_count:
             step = formulas.Relabel(formula, dtype, own_fill=not fill)
-            self.__dict__ = (
-                self._then(step)._with(_revalued=self._revalued or bool(formula.terms)).__dict__
-            )
+            self.__dict__ = self._then(step).__dict__
+        if formula.terms:
+            self._revalued, self._is_bytes = True, _gives_bytes(formula, np.uint8)
 
     def _are_planes(self, source: Any) -> bool:
         """Whether an array's channels can only be those of a one-hot or multi-label target."""
@@ -209,19 +222,33 @@ class Mask(Map):
         keeps = dtype.kind == "f" or (dtype.kind in "iu" and not self._dtype.is_floating_point)
         if not keeps or wanted not in _MASK_DTYPES or self._dtype is torch.bool:
             return None
-        return self._step(formulas.Relabel(_SAME, wanted), _dtype=wanted)
+        return self._step(formulas.Relabel(_SAME, wanted), _dtype=wanted, _is_bytes=dtype == "B")
+
+    def _lent(self, use: str) -> np.ndarray:
+        self._computed(use)
+        self._family.narrow()
+        return self._family.pixels(self._views)
 
     def _evaluated(self, pending: Pending) -> Mask:
         own, formula = numpy_dtype(self._dtype), pending.formula
+        if formula.multiplies_by(255) and not self._revalued and self._skipped_scaling():
+            raise Misuse(
+                "a Mask keeps its ids where ToTensor or a warp would scale them to [0, 1], so "
+                "`* 255` has nothing to undo. Delete it, or mark the mask after that line.",
+                self._name(),
+            )
         dtype = torch.from_numpy(formula(np.empty(0, own))).dtype
         if dtype is torch.float64 and formula.terms[-1].function is not formulas.converted:
             dtype = torch.float32
         dtype = dtype if dtype in _MASK_DTYPES else torch.int64
         step = formulas.Relabel(formula.after(_SAME.then(formulas.converted, own)), dtype)
-        return self._step(step, _dtype=dtype, _revalued=True)
+        is_bytes = _gives_bytes(formula, np.uint8 if self._is_bytes else own)
+        return self._step(step, _dtype=dtype, _revalued=True, _is_bytes=is_bytes)
 
     def _holding(self, array: np.ndarray, axes: str) -> Mask:
         dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+        if array.dtype.kind in "iu" and self._dtype is torch.int64:  # It may have been lent.
+            dtype = self._dtype
         mask = Mask(
             forms.channels_last(array, axes),
             fill=self._fill,
@@ -229,7 +256,9 @@ class Mask(Map):
             channel_dim=self._channel_dim,
             channel_axis=None if self._axes == "HW" else -1,
         )
-        return mask._as_array(axes)._with(_rearranged=self._rearranged)
+        return mask._as_array(axes)._with(
+            _rearranged=self._rearranged, _is_bytes=array.dtype == "B"
+        )
 
     def _place(self) -> tuple[Any, ...]:
         return self._view, self._orient, self._channel_dim
@@ -245,6 +274,13 @@ class Mask(Map):
         for fill in set(programs.passes.borders[2].ravel().tolist()):
             check_label_fits(fill, self._dtype, "fill")
         return Job.of(programs, track, self._dtype, results)
+
+
+def _gives_bytes(formula: Formula, dtype: Any) -> bool:
+    try:
+        return formula(np.empty(0, dtype)).dtype == np.uint8
+    except OverflowError:
+        return False
 
 
 def _pairs(remap: Mapping[Any, int] | None, default: int | None) -> Any:
@@ -286,7 +322,9 @@ class Masks(PixelLeaf):
     def _likeness(self) -> Hashable:
         return Masks
 
-    def _shape(self, track: Track) -> tuple[int, ...]:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        track = self._track()
         return track.sources[0].channels, *track.sizes[0].tolist()
 
     def _row_count(self) -> int | None:

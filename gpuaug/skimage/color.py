@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from gpuaug._errors import Misuse
-from gpuaug.plan.ops import Colour
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.calls import NotRecordable, recorder
 from gpuaug.samples.tracks import Plan
@@ -23,22 +22,18 @@ def rgb2gray(rgb: Any, *, channel_axis: int = -1) -> Any:
     """Luminance, as floats."""
     if channel_axis not in (-1, 2):
         raise NotRecordable(f"channel_axis={channel_axis}")
-    return steps.as_image(rgb)._step(_rgb2gray.step(), _floating=True, _revalued=True)
+    return steps.as_image(rgb)._step(grey.step(call="rgb2gray"), _floating=True, _revalued=True)
 
 
 @recorder
-def _rgb2gray(plan: Plan) -> None:
-    record_grey(plan, "rgb2gray")
-
-
-def record_grey(plan: Plan, call: str) -> None:
+def grey(plan: Plan, *, call: str) -> None:
     if (form := steps.as_float(plan)).axes != "HWC" or form.channels != 3:
         raise Misuse(
             f"{call} is not supported for an image with {form.channels} channels and the axes "
             f"{form.axes}. Use gpuaug.Image(path, mode='L'), which drops transparency.",
             plan.source,
         )
-    plan.add(Colour((1.0,), mix=(_LUMINANCE,)), form._replace(axes="HW", channels=1))
+    forms.make_grey(plan, _LUMINANCE)
 
 
 @_library.records

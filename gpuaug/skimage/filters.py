@@ -23,16 +23,10 @@ __getattr__ = _library.passes
 
 @_library.records
 def gaussian(
-    image: Any,
-    sigma: Any = 1.0,
-    *,
-    mode: str = "nearest",
-    cval: float = 0,
-    preserve_range: bool = False,
-    truncate: float = 4.0,
-    channel_axis: int | None = None,
+    image: Any, sigma: Any = 1.0, *, mode: str = "nearest", cval: float = 0,
+    preserve_range: bool = False, truncate: float = 4.0, channel_axis: int | None = None,
     out: Any = None,
-) -> Any:
+) -> Any:  # fmt: skip
     """A Gaussian blur, as floats. With no `channel_axis` it blurs across the channels too."""
     if np.ndim(sigma) or sigma < 0 or mode not in _EDGES or out is not None:
         raise NotRecordable("that sigma, mode or out")

@@ -25,4 +25,4 @@ def imread(fname: Any, as_gray: bool = False) -> Image:
 def _imread(plan: Plan, *, as_gray: bool) -> None:
     forms.read_bits(plan)
     if as_gray and forms.current_form(plan).channels > 1:
-        color.record_grey(plan, "as_gray=True")
+        color.grey.record(plan, call="as_gray=True")

@@ -21,16 +21,9 @@ __getattr__ = _library.passes
 
 @_library.records
 def rotate(
-    image: Any,
-    angle: float,
-    resize: bool = False,
-    center: Any = None,
-    order: int | None = None,
-    mode: str = "constant",
-    cval: float = 0,
-    clip: bool = True,
-    preserve_range: bool = False,
-) -> Any:
+    image: Any, angle: float, resize: bool = False, center: Any = None, order: int | None = None,
+    mode: str = "constant", cval: float = 0, clip: bool = True, preserve_range: bool = False,
+) -> Any:  # fmt: skip
     """Turn anticlockwise by `angle` degrees about `center`, given as (column, row)."""
     point = None if center is None else tuple(map(float, center))
     image, options = _read(image, order, mode, cval, preserve_range)
@@ -39,16 +32,10 @@ def rotate(
 
 @_library.records
 def resize(
-    image: Any,
-    output_shape: Any,
-    order: int | None = None,
-    mode: str = "reflect",
-    cval: float = 0,
-    clip: bool = True,
-    preserve_range: bool = False,
-    anti_aliasing: bool | None = None,
+    image: Any, output_shape: Any, order: int | None = None, mode: str = "reflect", cval: float = 0,
+    clip: bool = True, preserve_range: bool = False, anti_aliasing: bool | None = None,
     anti_aliasing_sigma: Any = None,
-) -> Any:
+) -> Any:  # fmt: skip
     """Resize to (rows, columns), with a Gaussian blur first when shrinking."""
     image, options = _read(image, order, mode, cval, preserve_range)
     shape = tuple(round(float(side)) for side in output_shape)
@@ -60,18 +47,10 @@ def resize(
 
 @_library.records
 def rescale(
-    image: Any,
-    scale: Any,
-    order: int | None = None,
-    mode: str = "reflect",
-    cval: float = 0,
-    clip: bool = True,
-    preserve_range: bool = False,
-    anti_aliasing: bool | None = None,
-    anti_aliasing_sigma: Any = None,
-    *,
-    channel_axis: int | None = None,
-) -> Any:
+    image: Any, scale: Any, order: int | None = None, mode: str = "reflect", cval: float = 0,
+    clip: bool = True, preserve_range: bool = False, anti_aliasing: bool | None = None,
+    anti_aliasing_sigma: Any = None, *, channel_axis: int | None = None,
+) -> Any:  # fmt: skip
     """Resize by a factor, or by one for each axis. A colour image needs `channel_axis=-1`."""
     image, options = _read(image, order, mode, cval, preserve_range)
     if channel_axis not in (None, -1, 2):
@@ -83,16 +62,10 @@ def rescale(
 
 @_library.records
 def warp(
-    image: Any,
-    inverse_map: Any,
-    map_args: Any = None,
-    output_shape: Any = None,
-    order: int | None = None,
-    mode: str = "constant",
-    cval: float = 0.0,
-    clip: bool = True,
+    image: Any, inverse_map: Any, map_args: Any = None, output_shape: Any = None,
+    order: int | None = None, mode: str = "constant", cval: float = 0.0, clip: bool = True,
     preserve_range: bool = False,
-) -> Any:
+) -> Any:  # fmt: skip
     """Warp by a 3x3 matrix, or by a transform object or its `inverse`, from output to input."""
     image, options = _read(image, order, mode, cval, preserve_range)
     if (matrix := None if map_args else _homography(inverse_map)) is None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from gpuaug._errors import Misuse
+from gpuaug._errors import Misuse, warn_once
 from gpuaug.plan.draws import next_key
 from gpuaug.plan.ops import Op
 from gpuaug.samples.annotations import Boxes
 from gpuaug.samples.columns import Column, Table
 from gpuaug.samples.tracks import History, Plan, Recording
-from gpuaug.transforms.arguments import probability
+from gpuaug.transforms.arguments import InterpolationMode, probability
 
 
 class Transform:
@@ -34,6 +34,20 @@ class Transform:
             from gpuaug.translation.custom import adopt
 
             adopt(cls)
+        elif vars(cls).keys() & {"get_params", "__call__", "matrix"} == {"get_params"}:
+            warn_once(
+                f"{cls.__name__} overrides get_params, which gpuaug's transforms never call. "
+                "Give it a `forward` that does, or derive it from torchvision's class."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        """The arguments that a subclass in torchvision's style hands on to its functionals."""
+        if name == "fill" and "_fill" in vars(self):
+            return list(self._fill[0])
+        if name in ("interpolation", "antialias") and "_sampling" in vars(self):
+            mode, filter = self._sampling
+            return bool(filter) if name == "antialias" else InterpolationMode(filter or mode)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _translation(self) -> Transform:
         """What a container holds in its place."""

@@ -6,7 +6,7 @@ What can be recorded is. Anything else computes the pixels on the CPU and goes o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partialmethod
+from functools import partial
 from operator import itemgetter, methodcaller
 from typing import Any
 
@@ -15,12 +15,13 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gpuaug.plan.draws import is_in_scope
+from gpuaug.plan.steps.ranges import STATISTICS
 from gpuaug.samples import nest
 from gpuaug.samples.arrays import forms, formulas, functions
 from gpuaug.samples.arrays.family import Family, Pending, View
 from gpuaug.samples.arrays.statistics import Statistic, standardized, statistic
 from gpuaug.samples.arrays.torchlike import Size, TorchLike
-from gpuaug.samples.calls import AS_ARRAY, say_computed, use_here
+from gpuaug.samples.calls import AS_ARRAY, goes_to_torch, say_computed, use_here
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import History, Recorder, outline
 
@@ -109,10 +110,22 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         say_computed(use)
         return self._own_family().pixels(self._views)
 
+    def _lent(self, use: str) -> np.ndarray:
+        """The same, for another library."""
+        return self._computed(use)
+
     def _like(self: Any, result: Any) -> Any:
         """The `result` of NumPy code on this leaf's pixels, as a leaf where those are kept."""
-        is_alike = self._keeps_formulas and getattr(result, "shape", None) == self.shape
-        return self._holding(result, self._form().axes) if is_alike else result
+        if not (self._keeps_formulas and isinstance(result, np.ndarray)):
+            return result
+        axes, shape = self._form().axes, self.shape
+        if self._kind == "image" and axes[:2] == "HW" and result.shape == (*shape[:2], 3):
+            return self._holding(result, "HWC")  # Such as grey that was stacked.
+        return self._holding(result, axes) if result.shape == shape else result
+
+    def _must_be_real(self) -> bool:
+        """Programs for release 0.2 hand torch the arrays that `np.clip` and its kin then gave."""
+        return not self._keeps_formulas and goes_to_torch()
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._stands_in:
@@ -128,6 +141,12 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
             raise AttributeError("__array_interface__")
         pixels = self._computed(AS_ARRAY)
         return {**pixels.__array_interface__, "strides": pixels.strides}
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """For `torch.as_tensor`, which would otherwise take the pixels one by one."""
+        return np.array(self).__dlpack__(**options)
+
+    __dlpack_device__ = np.empty(0).__dlpack_device__
 
     @property
     def shape(self: Any) -> tuple[int, ...]:
@@ -160,8 +179,9 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        is_one = self._rearranged and self._form().axes[0] == "1"
-        return iter([self[0]] if is_one else self._computed("Iteration"))
+        if self._rearranged and self._form().axes[0] in ("1C" if self._keeps_formulas else "1"):
+            return (self[at] for at in range(len(self)))
+        return iter(self._computed("Iteration"))
 
     def __enter__(self) -> Any:
         return self
@@ -267,6 +287,8 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
     def squeeze(self, axis: Any = None, *, dim: Any = None) -> Any:
         """Without its channel axis, if that has length 1, and without added axes."""
         form, axis = self._form(), axis if dim is None else dim
+        if self._must_be_real():
+            return self._computed(".squeeze").squeeze(axis)
         chosen = range(len(form.axes)) if axis is None else np.ravel(axis) % len(form.axes)
         leaf = self[...]
         for at in sorted(chosen, reverse=True):
@@ -280,16 +302,18 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
     def clip(self, *bounds: Any, **options: Any) -> Any:
         return np.clip(self, *bounds, **options)
 
-    min, max = partialmethod(statistic, "min"), partialmethod(statistic, "max")
-    mean, std = partialmethod(statistic, "mean"), partialmethod(statistic, "std")
-
     def __getattr__(self, name: str) -> Any:
         if self._dialect and self._dialect.has(name):
             return getattr(self._dialect(self), name)
         # Whoever calls `resize` means Pillow's, and NumPy's would return None.
-        if name.startswith("_") or name in ("shape", "resize") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._computed(f".{name}"), name)
+        if not (name.startswith("_") or name in ("shape", "resize")):
+            if name in STATISTICS:
+                return partial(statistic, name, self)
+            if callable(getattr(torch.Tensor, name, None)) and self._is_tensor():
+                return self._tensor_method(name)
+            if hasattr(np.ndarray, name):
+                return getattr(self._computed(f".{name}"), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         in_place = list(options) == ["out"] and options["out"][0] is self is inputs[0]

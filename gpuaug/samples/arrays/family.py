@@ -37,6 +37,11 @@ class Family:
             pixels = view(pixels)
         return pixels
 
+    def narrow(self) -> None:
+        """Hold int64 ids as their file would, which is how other libraries take them."""
+        if self._array is not None and (ids := self._array).dtype == np.int64:
+            self._array = ids.astype(np.uint8 if 0 <= ids.min() <= ids.max() < 256 else np.int32)
+
     def current(self, recorded: Any, views: tuple[View, ...]) -> Any:
         if self._array is None:
             return recorded

@@ -32,6 +32,7 @@ from gpuaug.plan.steps.ranges import Clamp
 from gpuaug.samples.calls import recorder
 from gpuaug.samples.tracks import Plan, Track
 
+LUMA = (0.299, 0.587, 0.114)
 _UNSIGNED = {1: np.bool_, 2**8 - 1: np.uint8, 2**16 - 1: np.uint16, 2**32 - 1: np.uint32}
 
 
@@ -44,7 +45,7 @@ def form_of(track: Track) -> ArrayForm:
     else:
         channels, dtype = common([(each.channels, each.dtype) for each in stored])
     form, peak = ArrayForm("HW" if channels == 1 else "HWC", channels, dtype), peak_of(dtype)
-    follows_tensors = track.leaf._kind == "image" and track.leaf._stands_in
+    follows_tensors = getattr(track.leaf, "_marks_stand_in", getattr(track.leaf, "_stands_in", 0))
     for rows, op in track.ops:
         before = form
         if type(op) is ArrayForm:
@@ -110,10 +111,25 @@ def reform(plan: Plan, *, axes: str, dtype: np.dtype) -> None:
     plan.add(ArrayForm(axes, plan.tracks[0].sources[0].channels, dtype))
 
 
+@recorder
+def present(plan: Plan, *, kind: Any, lays_out: bool = False) -> None:
+    """Makes it a "pil" image, an "array" or a "tensor"; if it `lays_out`, with the usual axes."""
+    form = current_form(plan)
+    axes = "CHW" if kind == "tensor" else "HWC" if form.channels > 1 else "HW"
+    plan.add(Present(kind), form._replace(axes=axes) if lays_out else form)
+
+
 def read_bits(plan: Plan) -> None:
     """scikit-image and Pillow give a black-and-white file as booleans."""
     if common([source.header.one_bit for source in plan.tracks[0].sources]):
         plan.add(Cast(1, scale=True), ArrayForm("HW", 1, np.dtype(bool)))
+
+
+def holds_indices(track: Track) -> bool:
+    """Whether it was opened as Pillow opens a file with a palette, which is never blended."""
+    leaf = track.leaf
+    reading = leaf._reading if leaf._kind == "image" else leaf._read_before
+    return bool(reading.part) and common([each.header.has_palette for each in track.sources])
 
 
 def fill_of(plan: Plan, values: Values | None) -> Fill:
@@ -149,6 +165,19 @@ def choose_channels(plan: Plan, channels: Sequence[int], axes: str | None = None
         plan.add(Colour((1.0,), mix=mix), Cast(peak_of(form.dtype), scale=False))
     axes = axes or ("HW" if len(channels) == 1 else "HWC")
     plan.add(form._replace(axes=axes, channels=len(channels)))
+
+
+def make_grey(plan: Plan, weights: Sequence[float] = LUMA) -> None:
+    """Alpha, if there is any, is dropped."""
+    form = current_form(plan)
+    grey = Colour((1.0,), mix=((*weights, 0.0)[: form.channels],))
+    plan.add(grey, Cast(peak_of(form.dtype), scale=False), form._replace(axes="HW", channels=1))
+
+
+@recorder
+def turn(plan: Plan, codes: ndarray) -> None:
+    """Flips and quarter turns, by EXIF's codes."""
+    plan.add(orientation(codes, plan.sizes))
 
 
 def spelled_out(key: tuple[Any, ...], axes: str) -> list[tuple[str, Any]]:

@@ -51,6 +51,10 @@ class Formula(NamedTuple):
         """This function of the result of `first`."""
         return first.then(self.__call__) if self.terms else first
 
+    def multiplies_by(self, factor: float) -> bool:
+        products = (term.operands for term in self.terms if term.function is np.multiply)
+        return any(np.isscalar(each) and each == factor for pair in products for each in pair)
+
     def __call__(self, ids: ndarray) -> ndarray:
         found: dict[Any, ndarray] = {}
         result = ids

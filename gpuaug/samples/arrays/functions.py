@@ -38,7 +38,7 @@ def _moveaxis(image: Any, source: Any, destination: Any) -> Any:
 
 def _pad(image: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     value = options.pop("constant_values", None)
-    if options or mode not in ("constant", *EDGES) or np.size(value) > 1:
+    if options or mode not in ("constant", *EDGES) or np.size(value) > 1 or image._must_be_real():
         return None
     axes = image._form().axes
     widths = np.broadcast_to(pad_width, (len(axes), 2))
@@ -52,7 +52,8 @@ def _pad(image: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
 
 def clip(image: Any, a_min: Any = None, a_max: Any = None, **options: Any) -> Any:
     bounds = options.pop("min", a_min), options.pop("max", a_max)
-    if options or not all(bound is None or np.isscalar(bound) for bound in bounds):
+    are_numbers = all(bound is None or np.isscalar(bound) for bound in bounds)
+    if options or not are_numbers or image._must_be_real():
         return None
     if image._kind != "image":
         return image._pointwise("numpy.clip", np.clip, image, *bounds)
@@ -80,24 +81,20 @@ def _filled_like(function: Any) -> Callable[..., Any]:
     return call
 
 
-def _statistic(name: str) -> Callable[..., Any]:
-    return lambda image, *arguments, **options: statistic(image, name, *arguments, **options)
-
-
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.amax: _statistic("max"),
-    np.amin: _statistic("min"),
+    np.amax: partial(statistic, "max"),
+    np.amin: partial(statistic, "min"),
     np.clip: clip,
     np.copy: lambda image, *_, **__: image.copy(),
     np.expand_dims: lambda image, axis: image.unsqueeze(axis) if isinstance(axis, int) else None,
-    np.flip: flip,
+    np.flip: lambda x, axis=None: None if np.ndim(axis) and x._must_be_real() else flip(x, axis),
     np.fliplr: lambda image: image[:, ::-1],
     np.flipud: lambda image: image[::-1],
     np.full_like: _filled_like(np.full_like),
     np.isin: _isin,
-    np.max: _statistic("max"),
-    np.mean: _statistic("mean"),
-    np.min: _statistic("min"),
+    np.max: partial(statistic, "max"),
+    np.mean: partial(statistic, "mean"),
+    np.min: partial(statistic, "min"),
     np.moveaxis: _moveaxis,
     np.ndim: lambda image: image.ndim,
     np.ones_like: _filled_like(np.ones_like),
@@ -105,7 +102,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.rot90: _rot90,
     np.shape: lambda image: image.shape,
     np.squeeze: lambda image, axis=None: image.squeeze(axis),
-    np.std: _statistic("std"),
+    np.std: partial(statistic, "std"),
     np.swapaxes: lambda image, axis1, axis2: image.swapaxes(axis1, axis2),
     np.transpose: lambda image, axes=None: image.transpose(axes),
     np.where: _where,

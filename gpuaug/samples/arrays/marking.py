@@ -15,11 +15,12 @@ from numpy import ndarray
 
 from gpuaug.codecs.types import Reading
 from gpuaug.plan.fuse import fuse_maps
-from gpuaug.plan.ops import Cast, Colour, Ops
+from gpuaug.plan.ops import ArrayForm, Cast, Colour, Ops
 from gpuaug.samples.arrays import forms, formulas
 from gpuaug.samples.arrays.formulas import Formula
 from gpuaug.samples.calls import say_computed
 from gpuaug.samples.jobs import Job, Results
+from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Track, outline
 
 
@@ -56,7 +57,9 @@ class _Linear(NamedTuple):
 def as_labels(image: Any, reading: Reading, scaled: bool) -> Labels:
     """A mere conversion to [0, 1], as scikit-image makes, changes the ids only if `scaled`."""
     leaf, pointwise = image._as_formula()
-    if leaf._is_inexact or (pointwise.terms and reading.remap):
+    # Booleans in memory are held as 0 and 255.
+    are_bits = isinstance(leaf._source, InMemory) and leaf._stands_in and leaf.dtype == bool
+    if leaf._is_inexact or are_bits or (pointwise.terms and reading.remap):
         return Labels(image._computed("A Mask of an image whose values were changed"), reading)
     part = reading.part or (leaf._grey if leaf._reading.mode == "L" else None)
     if not (pointwise.terms or leaf._revalued or (scaled and (leaf._floating or leaf._stands_in))):
@@ -93,7 +96,11 @@ def _computed_labels(track: Track, linear: _Linear) -> ndarray:
     programs = fuse_maps(track.ops, track.start, track.channels, 0, labels=True)
     (stored,) = Job.of(programs, track, torch.float32, Results(1)).render_now()
     values = formulas.scaled(stored.numpy().transpose(1, 2, 0) @ linear.weights.T, 1, linear.offset)
-    return values if forms.form_of(track).dtype.kind == "f" else values.astype(np.int64)
+    if forms.form_of(track).dtype.kind == "f":
+        return values
+    # A cast of floats cuts them off, and a library that makes integers grey rounds.
+    was_float = any(type(op) is ArrayForm and op.dtype.kind == "f" for _, op in track.ops)
+    return (values if was_float else np.rint(values)).astype(np.int64)
 
 
 def as_depths(image: Any) -> Any:

@@ -88,14 +88,16 @@ def values(given: Any) -> Any:
 default_collate_fn_map[Statistic] = lambda batch, **_: default_collate(values(batch))
 
 
-def statistic(image: Any, name: str, axis: Any = None, *rest: Any, **options: Any) -> Any:
+def statistic(name: str, image: Any, axis: Any = None, *rest: Any, **options: Any) -> Any:
     """`image.max()` and its kin: over all values, or over each channel's."""
+    if options.keys() & {"dim", "keepdim"} or (axis is not None and image._is_tensor()):
+        return image._tensor_method(name)(*[axis] * (axis is not None), *rest, **options)
     snapshot = image._copy()
 
     def value() -> Any:
         return getattr(snapshot._computed(f".{name}"), name)(axis, *rest, **options)
 
-    if rest or options.keys() - {"keepdims"} or image._kind != "image":
+    if rest or options.keys() - {"keepdims"} or image._kind != "image" or image._must_be_real():
         return value()
     if axis is not None:
         axes = image._form().axes

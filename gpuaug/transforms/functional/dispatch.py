@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from gpuaug._errors import Misuse
-from gpuaug.plan.ops import Present
 from gpuaug.samples import nest
 from gpuaug.samples.annotations import Annotation
-from gpuaug.samples.arrays.forms import current_form, form_of
-from gpuaug.samples.calls import Library, NotRecordable, recorder, say_computed
+from gpuaug.samples.arrays.forms import form_of, present
+from gpuaug.samples.calls import Library, NotRecordable, say_computed
 from gpuaug.samples.leaves import Image, Leaf, PixelLeaf
+from gpuaug.samples.maps import Map
 from gpuaug.samples.sources import as_array, is_pil_image
-from gpuaug.samples.tracks import Plan, outline
+from gpuaug.samples.tracks import outline
 from gpuaug.transforms import conversion
 from gpuaug.transforms.arguments import InterpolationMode
 from gpuaug.transforms.functional import hollow
@@ -50,33 +50,34 @@ class _Torchvision(Library):
         # A leaf again, since the other samples of its batch may have skipped this call.
         axes = "HWC"[: np.ndim(result)] if is_pil_image(result) else "CHW"
         new = leaf._holding(as_array(result), axes)
-        new = as_pil(new) if is_pil_image(result) else present(new, kind="tensor")
+        new = as_pil(new) if is_pil_image(result) else present(new, kind="tensor", lays_out=True)
         leaf.__dict__ = new.__dict__ if result is given[0] else leaf.__dict__
         return new
 
 
-@recorder
-def present(plan: Plan, kind: Any) -> None:
-    """Makes an image a "pil" image or a "tensor", to NumPy code and to other libraries."""
-    form = current_form(plan)
-    axes = "CHW" if kind == "tensor" else "HWC" if form.channels > 1 else "HW"
-    plan.add(Present(kind), form._replace(axes=axes))
-
-
 TORCHVISION = _Torchvision("torchvision.transforms.v2.functional")
+RECORDED: dict[str, Callable[..., Any]] = {}
+"""The functionals that `on_leaves` and `on_images` have made, by name."""
 
 
 def as_pil(leaf: Any) -> Any:
     # A call to a layer above this one: Pillow's stand-in is made of transforms.
     from gpuaug.pil.methods import PillowMethods
 
-    return leaf._step(present.step(kind="pil"), _dialect=PillowMethods)
+    return leaf._step(present.step(kind="pil", lays_out=True), _dialect=PillowMethods)
 
 
 def _records_on(kind: type, function: Callable[..., Any]) -> Callable[..., Any]:
     @TORCHVISION.records
     @functools.wraps(function)
     def record(inpt: Any, /, *arguments: Any, **options: Any) -> Any:
+        if isinstance(inpt, Map) and kind is Image:  # Such as `invert`, or `erase`.
+            axes = inpt._form().axes
+            image = Image._from_array(inpt._lent(f"{function.__name__} of a map"), axes)
+            result = function(image, *arguments, **options)
+            new = inpt._holding(result._array(), axes)._with(_dialect=inpt._dialect)
+            inpt.__dict__ = new.__dict__ if result is image else inpt.__dict__
+            return new
         if not isinstance(inpt, kind):
             raise NotRecordable(f"a {type(inpt).__name__}")
         if isinstance(inpt, Annotation) and not (inpt._canvas or inpt._history):
@@ -94,6 +95,7 @@ def _records_on(kind: type, function: Callable[..., Any]) -> Callable[..., Any]:
             return hollow.after(lambda leaf: function(leaf, *rest, **options), inpt)
         return record(inpt, *rest, **options)
 
+    RECORDED[function.__name__] = call
     return call
 
 

@@ -12,7 +12,7 @@ from gpuaug._errors import BadSample
 from gpuaug.plan import geometry, ops
 from gpuaug.plan.ops import Displace, Fill, Values
 from gpuaug.plan.rows import common, objects
-from gpuaug.samples.arrays.forms import fill_of
+from gpuaug.samples.arrays.forms import fill_of, form_of, holds_indices, turn
 from gpuaug.samples.calls import NotRecordable, recorder
 from gpuaug.samples.maps import Mask, Masks
 from gpuaug.samples.sources import as_array
@@ -39,23 +39,25 @@ def _fill(plan: Plan, values: Values | None) -> Fill:
     return fill_of(plan, values) if plan.tracks[0].sources else Fill()
 
 
+def _is_pillows(plan: Plan) -> bool:
+    """Whether torchvision would have had a PIL image. None has its channels first."""
+    track = plan.tracks[0]
+    is_tensor = not track.sources or common([k == "tensor" for k in conversion._kinds(track)])
+    return not is_tensor and form_of(track).axes[0] == "H"
+
+
 def _whole(*values: Any) -> tuple[int, ...]:
     return tuple(round(float(value)) for value in values)
 
 
 @on_leaves
 def horizontal_flip(inpt: Any) -> Any:
-    return _flip(inpt, ops.LEFT_TO_RIGHT)
+    return turn(inpt, ops.LEFT_TO_RIGHT)
 
 
 @on_leaves
 def vertical_flip(inpt: Any) -> Any:
-    return _flip(inpt, ops.TOP_TO_BOTTOM)
-
-
-@recorder
-def _flip(plan: Plan, codes: ndarray) -> None:
-    plan.add(ops.orientation(codes, plan.sizes))
+    return turn(inpt, ops.TOP_TO_BOTTOM)
 
 
 @on_leaves
@@ -81,8 +83,8 @@ def _name(interpolation: Any) -> Any:
 def _resize(plan: Plan, sizes: ndarray, max_size: Any, mode: Any, smooth: Any) -> None:
     if sizes.shape[1] == 1:
         sizes = sizing._with_short_side(plan.sizes, sizes[:, 0], max_size)
-    track = plan.tracks[0]
-    if track.sources and not common([kind == "tensor" for kind in conversion._kinds(track)]):
+    if _is_pillows(plan):
+        mode = "nearest" if holds_indices(plan.tracks[0]) else mode
         warps.resize_as_pillow(plan, sizes, arguments.sampling(mode))  # It always antialiases.
     elif mode in ("nearest", 0):  # On tensors, torch repeats OpenCV's shift by half a pixel.
         opencv.resize(plan, sizes, opencv.NEAREST)
@@ -145,6 +147,8 @@ def _warping(interpolation: Mode, fill: Paint) -> dict[str, Any]:
 
 
 def _warp(plan: Plan, backward: ndarray, sizes: ndarray, sampling: Any, fill: Any) -> None:
+    if _is_pillows(plan) and holds_indices(plan.tracks[0]):
+        sampling = arguments.warp_sampling(NEAREST, antialias=False)
     warps.warp(plan, backward, sizes, sampling, _fill(plan, fill), "constant")
 
 
@@ -159,9 +163,11 @@ def rotate(
 
 @recorder
 def _rotate(plan: Plan, angles: ndarray, centres: Any, expand: bool, **warping: Any) -> None:
-    sizes = plan.sizes
-    backward = warps.affine_backward(sizes, angle=-angles, center=centres)
-    _warp(plan, *(warps.expanded(backward, sizes) if expand else (backward, sizes)), **warping)
+    backward = warps.affine_backward(plan.sizes, angle=-angles, center=centres)
+    sizes = warps.expanded(backward, plan.sizes)[1] if expand else plan.sizes
+    # The canvas grows alike on all sides, wherever the centre of the turn is.
+    grown = geometry.scaling(len(plan), shift=(plan.sizes - sizes)[:, ::-1] / 2)
+    _warp(plan, backward @ grown, sizes, **warping)
 
 
 @on_leaves

@@ -17,7 +17,7 @@ from gpuaug.plan.ops import Cast, Colour, PixelOp
 from gpuaug.plan.steps import channels, filters, tones
 from gpuaug.plan.steps.jpeg import Jpeg
 from gpuaug.plan.steps.noise import Erase
-from gpuaug.samples.arrays.forms import current_form
+from gpuaug.samples.arrays.forms import current_form, present
 from gpuaug.samples.calls import NotRecordable, recorder
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.maps import Map, Mask
@@ -25,7 +25,7 @@ from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import Plan, Recorder, outline
 from gpuaug.transforms import arguments
 from gpuaug.transforms.colour import adjustments, noise, values
-from gpuaug.transforms.functional.dispatch import as_pil, dimensions, on_images, on_leaves, present
+from gpuaug.transforms.functional.dispatch import as_pil, dimensions, on_images, on_leaves
 
 
 @recorder
@@ -115,6 +115,8 @@ def jpeg(image: Any, quality: int) -> Any:
 
 @on_images
 def rgb_to_grayscale(inpt: Any, num_output_channels: int = 1) -> Any:
+    if inpt._dialect and inpt._reading.part and inpt.mode in ("P", "CMYK"):
+        inpt = inpt.convert("RGB")
     return _changed(inpt, adjustments.Grayscale(num_output_channels))
 
 
@@ -198,7 +200,19 @@ def to_dtype(inpt: Any, dtype: torch.dtype = torch.float32, scale: bool = False)
         if scale:
             raise NotRecordable(f"{dtype}")
         return inpt.to(dtype)
-    return inpt._step(values.ToDtype(dtype, scale), _floating=dtype.is_floating_point)
+    step = _to_dtype.step(dtype=dtype, scale=scale)
+    return inpt._step(step, _floating=dtype.is_floating_point)
+
+
+@recorder
+def _to_dtype(plan: Plan, dtype: torch.dtype, scale: bool | None) -> None:
+    """A `scale` of None scales only bytes, as `to_tensor` does."""
+    before = current_form(plan)
+    scale = before.dtype == np.uint8 if scale is None else scale
+    values.ToDtype(dtype, scale)._extend(plan)
+    if scale:  # A later step's fill is in the new units, and a mask needs it in the old.
+        gain = (peak_of((form := current_form(plan)).dtype) or 1) / (peak_of(before.dtype) or 1)
+        plan.add(form._replace(gain=before.gain * gain, shift=before.shift * gain))
 
 
 @on_images
@@ -209,21 +223,25 @@ def convert_image_dtype(image: Any, dtype: torch.dtype = torch.float32) -> Any:
 @on_leaves
 def to_tensor(pic: Any) -> Any:
     if isinstance(pic, Image):
-        return pil_to_tensor(pic._step(values.ToTensor(), _floating=True))
-    if not isinstance(pic, Mask) or pic._reading.remap or pic._reading.threshold is not None:
+        step = _to_dtype.step(dtype=torch.float32, scale=None)
+        return pil_to_tensor(pic._step(step, _floating=True))
+    if not isinstance(pic, Map) or pic._reading.remap or pic._reading.threshold is not None:
         return pil_to_tensor(pic)
-    is_scaled = outline(pic).sources[0].header.dtype == np.uint8 and not pic._revalued
-    return pil_to_tensor(pic).float() / 255 if is_scaled else pil_to_tensor(pic)
+    header = outline(pic := pil_to_tensor(pic)).sources[0].header
+    if not (pic._is_bytes and (header.dtype == np.uint8 or pic.dtype == np.uint8)):
+        return pic
+    return pic.float() if header.one_bit else pic.float() / 255
 
 
 @on_leaves
 def pil_to_tensor(pic: Any) -> Any:
     if isinstance(pic, Image):
-        return pic._step(present.step(kind="tensor"), _rearranged=True)
-    if not isinstance(pic, Map) or pic._rearranged:
+        return pic._step(present.step(kind="tensor", lays_out=True), _rearranged=True)
+    if not isinstance(pic, Map):
         return pic
-    pic = pic._then(values.PILToTensor())
-    return pic[None] if pic._axes == "HW" else pic.transpose(tuple(map(pic._axes.index, "CHW")))
+    axes = pic._form().axes if pic._rearranged else pic._axes
+    pic = pic._step(present.step(kind="tensor"))
+    return pic[None] if axes == "HW" else pic.transpose(2, 0, 1) if axes[0] == "H" else pic
 
 
 @on_leaves
@@ -235,6 +253,8 @@ def to_image(inpt: Any) -> Any:
 def to_pil_image(pic: Any, mode: str | None = None) -> Any:
     if mode not in (None, "L", "RGB", "RGBA") or not isinstance(pic, Image | Map):
         raise NotRecordable(f"mode {mode!r}")
+    if isinstance(pic, Mask) and pic.dtype.kind == "f":
+        pic = (pic * 255).byte()
     image = to_dtype(pic, torch.uint8, scale=True) if isinstance(pic, Image) else pic.squeeze()
     return as_pil(image)
 
