@@ -7,17 +7,14 @@ function reads its arguments and hands them to a `recorder`, which works on a wh
 from __future__ import annotations
 
 import ast
-import dis
 import functools
 import importlib
 import linecache
-import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import pairwise
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,8 +152,6 @@ class Computed(NamedTuple):
 AS_ARRAY = "Conversion to an array"
 _NOT_THE_USERS = {"gpuaug", "numpy", "torch", "torchvision", "PIL", "skimage", "scipy", "cv2"}
 _CONVERSIONS = {"array", "asarray", "ascontiguousarray", "from_numpy", "as_tensor", "tensor"}
-_TENSOR_MAKERS = {"from_numpy", "as_tensor", "tensor", "Tensor"}
-_TENSOR_MAKERS |= {f"{kind}Tensor" for kind in ("Float", "Double", "Long", "Int", "Byte")}
 _collected: ContextVar[list[Computed] | None] = ContextVar("collected", default=None)
 
 
@@ -176,39 +171,6 @@ def use_here(use: str) -> Computed:
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         frame = frame.f_back
     return Computed(use, frame.f_code.co_filename, frame.f_lineno)
-
-
-def goes_to_torch() -> bool:
-    """Whether the caller makes a tensor of this call's result, for which it must be real."""
-    frame: Any = sys._getframe(1)
-    while frame and not frame.f_globals.get("__name__", "").startswith("gpuaug.loader"):
-        code = frame.f_code
-        if not _TENSOR_MAKERS.isdisjoint(code.co_names) and _reaches_maker(code, frame.f_lasti):
-            return True
-        frame = None if code.co_name == "__getitem__" else frame.f_back
-    return False
-
-
-@functools.lru_cache(maxsize=256)
-def _reaches_maker(code: CodeType, offset: float) -> bool:
-    """Follows the value that is made at `offset` through the function's variables."""
-    holders, maker, is_held = set[str](), None, False
-    steps: Any = list(dis.get_instructions(code))
-    calls = {step.positions[::2] for step in steps if step.opname.startswith("CALL")}
-    for step, following in pairwise(steps):
-        names = set(step.argval) if type(step.argval) is tuple else {step.argrepr}
-        is_read = "LOAD_FAST" in step.opname and following.argval not in ("shape", "size")
-        if step.offset >= offset or (is_read and names & holders):
-            if maker:
-                return True
-            offset, is_held = math.inf, True
-        if step.opcode in dis.hasname and step.argval in _TENSOR_MAKERS:
-            maker = step.positions[::2] if step.positions[::2] in calls else maker
-        elif step.opname.startswith("CALL") and step.positions[::2] == maker:
-            maker = None
-        elif step.opname.startswith("STORE_FAST"):
-            holders, is_held = holders | names if is_held else holders - names, False
-    return False
 
 
 def say_computed(use: str | Computed) -> None:

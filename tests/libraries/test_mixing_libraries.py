@@ -1,5 +1,7 @@
 """Code that takes an image or a mask through several libraries, against the same on real pixels."""
 
+import json
+import warnings
 from types import SimpleNamespace
 
 import cv2 as real_cv2
@@ -15,7 +17,9 @@ import gpuaug
 from gpuaug import cv2, pil
 from gpuaug import skimage as our_skimage
 from gpuaug import transforms as T
+from gpuaug.bench.loaders import Mapped
 from gpuaug.plan.draws import nested_scope
+from gpuaug.samples.arrays import eager
 from gpuaug.samples.calls import collecting_computed
 from tests.libraries.comparing import pixels, recorded
 from tests.loading import load
@@ -171,6 +175,36 @@ def clipped_earlier(x):
 def test_what_gave_an_array_in_release_0_2_still_does_for_torch(files, code):
     expected = code(skimage.io.imread(files["rgb"]))
     torch.testing.assert_close(code(our_skimage.io.imread(files["rgb"])), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (lambda x: np.clip(x, 20, 200), torch.from_numpy),
+        (lambda x: np.pad(x[..., 0], 2), torchvision.transforms.ToTensor()),
+        (lambda x: x.mean(), lambda mean: torch.full((2,), mean)),
+        (lambda x: x.mean(), lambda mean: round(json.loads(json.dumps(mean)), 6)),
+    ],
+)
+def test_or_for_any_code_that_refuses_a_leaf(files, first, then, workers, monkeypatch):
+    monkeypatch.setattr(eager, "_is_real_at", {})
+    dataset = Mapped([(files["rgb"],)] * 3, lambda file: then(first(our_skimage.io.imread(file))))
+    with warnings.catch_warnings(action="ignore"):
+        (found,) = gpuaug.DataLoader(dataset, 3, num_workers=workers)
+    expected = torch.utils.data.default_collate([then(first(skimage.io.imread(files["rgb"])))] * 3)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_refusal_that_real_values_do_not_mend_leaves_the_calls_recorded(files):
+    def clipped(is_misused):
+        image = our_skimage.io.imread(files["rgb"])
+        result = np.clip(image, 20, 200)
+        return torchvision.transforms.ToTensor()(image) if is_misused else result
+
+    with pytest.raises(gpuaug.SampleError, match="holds no pixels"):
+        list(gpuaug.DataLoader(Mapped([(True,)], clipped)))
+    assert isinstance(clipped(False), gpuaug.Image)
 
 
 def test_a_tensor_of_something_else_computes_nothing(files):

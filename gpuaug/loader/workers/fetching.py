@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,10 +16,13 @@ from torch.utils.data import graph_settings
 from gpuaug._errors import BadSample, Misuse
 from gpuaug._redaction import safe_cause
 from gpuaug.loader.failures import Failure, failure_of
+from gpuaug.loader.misuse import leaf_remedy
 from gpuaug.loader.workers.reuse import ReuseGuard
 from gpuaug.plan.draws import enter_scope, nested_scope
 from gpuaug.plan.rows import in_tables, picked
 from gpuaug.samples import nest
+from gpuaug.samples.arrays.eager import again_with_real_values
+from gpuaug.samples.arrays.statistics import Statistic
 from gpuaug.samples.columns import Column, Marks, Table, marked
 from gpuaug.samples.sources import InMemory, keeper
 
@@ -153,9 +157,8 @@ class Fetcher:
         values, at, keys = [], self._at, fetched.keys
         for row, index in enumerate(fetched.indices):
             at[0] = row
-            enter_scope(keys[row])
             try:
-                values.append(self._kept(get(index)))
+                values.append(self._kept(_sample(get, index, keys[row])))
             except Exception as error:
                 values.append(None)
                 fetched.failures[row] = failure_of(error, "__getitem__")
@@ -239,6 +242,17 @@ class Fetcher:
 def shard_pipe(dataset: Any, ranks: int, rank: int, workers: int = 1, worker: int = 0) -> None:
     if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
         graph_settings.apply_sharding(dataset, workers * ranks, worker * ranks + rank)
+
+
+def _sample(get: Callable[[Any], Any], index: Any, key: bytes) -> Any:
+    enter_scope(key)
+    try:
+        return get(index)
+    except Exception as error:
+        if not (leaf_remedy(error) or Statistic.__name__ in str(error)):
+            raise
+        enter_scope(key)
+        return again_with_real_values(partial(get, index), error)
 
 
 def _copy_plain_entries(column: Column) -> None:

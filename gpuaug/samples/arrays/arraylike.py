@@ -17,11 +17,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from gpuaug.plan.draws import is_in_scope
 from gpuaug.plan.steps.ranges import STATISTICS
 from gpuaug.samples import nest
-from gpuaug.samples.arrays import forms, formulas, functions
+from gpuaug.samples.arrays import eager, forms, formulas, functions
 from gpuaug.samples.arrays.family import Family, Pending, View
 from gpuaug.samples.arrays.statistics import Statistic, standardized, statistic
 from gpuaug.samples.arrays.torchlike import Size, TorchLike
-from gpuaug.samples.calls import AS_ARRAY, goes_to_torch, say_computed, use_here
+from gpuaug.samples.calls import AS_ARRAY, say_computed, use_here
 from gpuaug.samples.sources import as_array
 from gpuaug.samples.tracks import History, Recorder, outline
 
@@ -124,8 +124,7 @@ class ArrayLike(NDArrayOperatorsMixin, TorchLike):
         return self._holding(result, axes) if result.shape == shape else result
 
     def _must_be_real(self) -> bool:
-        """Programs for release 0.2 hand torch the arrays that `np.clip` and its kin then gave."""
-        return not self._keeps_formulas and goes_to_torch()
+        return not self._keeps_formulas and eager.must_be_real()
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._stands_in:

@@ -14,7 +14,7 @@ from gpuaug._errors import Misuse
 from gpuaug.plan.ops import Present
 from gpuaug.samples import nest
 from gpuaug.samples.arrays import forms, functions
-from gpuaug.samples.calls import goes_to_torch
+from gpuaug.samples.arrays.eager import goes_to_torch
 from gpuaug.samples.tracks import outline
 
 
