@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+import torch
+
 from gpuaug._errors import BadSample
 from gpuaug.samples import nest
 from gpuaug.samples.leaves import Leaf
@@ -40,6 +42,7 @@ _NAMES_A_LEAF = re.compile(
 )
 _OPENCV_REFUSES = "is not a numpy array"
 _WANTS_PIXELS = re.compile(r"(?i)\b(tensor|ndarray|numpy|PIL)\b")
+_TYPE = "__class__"
 _REFUSALS = TypeError, AttributeError, NotImplementedError
 
 
@@ -76,9 +79,10 @@ def _remedy(error: BaseException) -> str | None:
     if is_refusal and uses & _PILLOWS_NAMES:
         return _REMEDIES["PIL"]
     if code.co_code[call.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
-        # A step that checks its argument may say so by any type of error.
+        # A step that checks its argument's type may say so by any error, in any words.
         is_checked = {"isinstance", "is_tensor"} & set(code.co_names) and _WANTS_PIXELS.search(text)
         is_misuse = (is_refusal or is_checked) and _is_given_a_leaf(call)
+        is_misuse = is_misuse or _TYPE in _uses_of_leaves(_last_test(call))
     else:
         names = {str(step.argval) for step in _failed_expression(call)}
         is_misuse = bool(uses and (is_refusal or (is_last and names & _TORCHS_NAMES)))
@@ -116,7 +120,8 @@ def _uses_of_leaves(call: TracebackType) -> Iterator[str]:
         if isinstance(value, type) and issubclass(value, Leaf) and call.tb_next is None:
             yield ""
         elif isinstance(value, Leaf) and before is not len and "SUBSCR" not in step.opname:
-            name = step.argval if is_attribute else ""
+            is_tested = any(before is test for test in (isinstance, type, torch.is_tensor))
+            name = step.argval if is_attribute else _TYPE * is_tested
             # A leaf's size is NumPy's count of values, where PIL's is a pair and torch's a method.
             if name == "size" or not isinstance(getattr(type(value), name, None), property):
                 yield name
@@ -131,6 +136,13 @@ def _uses_of_leaves(call: TracebackType) -> Iterator[str]:
             value = variables.get(names[-1], getattr(builtins, names[-1], None))
         elif not (isinstance(value, Leaf) and "SUBSCR" in step.opname):
             value = None
+
+
+def _last_test(call: TracebackType) -> TracebackType:
+    """The condition that comes last before a `raise`, or that of an `assert`."""
+    steps = dis.get_instructions(call.tb_frame.f_code)
+    tests = [s.offset for s in steps if "POP_JUMP" in s.opname and s.offset < call.tb_lasti]
+    return TracebackType(None, call.tb_frame, max(tests, default=call.tb_lasti), call.tb_lineno)
 
 
 def _failed_expression(call: TracebackType) -> list[dis.Instruction]:

@@ -32,6 +32,16 @@ def wants_a_tensor(image):
         raise ValueError("give this step a tensor")
 
 
+def asserts_a_tensor(image):
+    if not torch.is_tensor(image):
+        raise AssertionError
+
+
+def checks_its_type(image):
+    if type(image) is not np.ndarray:
+        raise ValueError("bad input")
+
+
 def refuses(image):
     raise TypeError("unsupported input")
 
@@ -89,6 +99,8 @@ REFUSALS = [
     (lambda leaf: library("kornia").color.rgb_to_hsv(leaf), USUAL),
     (wants_a_tensor, USUAL),
     (refuses, USUAL),
+    (asserts_a_tensor, USUAL),
+    (checks_its_type, USUAL),
 ]
 
 

@@ -69,7 +69,11 @@ def _call_on(image: torch.Tensor, seed: int, op: Call) -> torch.Tensor:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise BadSample(f"{name} raised {type(error).__name__}: {error}") from error
+        problem = f"{name} raised {type(error).__name__}: {error}"
+        if isinstance(error, TypeError | AttributeError):  # Every sample comes as a tensor.
+            remedy = "A function of a PIL image goes in Compose as it is, with no Lambda."
+            raise Misuse(f"{problem}. It was given a tensor. {remedy}") from error
+        raise BadSample(problem) from error
     if not isinstance(result, torch.Tensor) or result.shape != image.shape:
         found = tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
         raise Misuse(
