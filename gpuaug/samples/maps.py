@@ -21,10 +21,11 @@ from gpuaug.samples.arrays.arraylike import ArrayLike
 from gpuaug.samples.arrays.family import Pending
 from gpuaug.samples.arrays.formulas import Formula
 from gpuaug.samples.arrays.torchlike import numpy_dtype
+from gpuaug.samples.calls import say_computed
 from gpuaug.samples.jobs import Job, Results, check_label_fits
 from gpuaug.samples.leaves import Image, PixelLeaf
 from gpuaug.samples.sources import InMemory, as_array, as_file
-from gpuaug.samples.tracks import Recorder, Track, outline, rerooted
+from gpuaug.samples.tracks import Recorder, Track, is_costly, outline, rerooted
 
 _PLAIN_LABELS, _PLANES = Reading("labels"), Reading("labels", part="all")
 _SAME = Formula()
@@ -326,6 +327,24 @@ class Masks(PixelLeaf):
     def shape(self) -> tuple[int, ...]:
         track = self._track()
         return track.sources[0].channels, *track.sizes[0].tolist()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, key: Any) -> Any:
+        """A choice of objects is recorded, unless a step may have drawn by what they were."""
+        source: Any = self._source
+        rows = None
+        if type(key) is not tuple and type(source) is InMemory and not is_costly(self._history):
+            rows = np.arange(source.channels)[as_array(key) if torch.is_tensor(key) else key]
+        if rows is None or rows.ndim != 1:
+            say_computed("Indexing instance masks")
+            return self._array()[key]
+        root = self._with(_source=InMemory(source.pixels[..., rows], source.name), _history=None)
+        return root._with_history(rerooted(self._history, root))
 
     def _row_count(self) -> int | None:
         return self._source.channels if isinstance(self._source, InMemory) else None

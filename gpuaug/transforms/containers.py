@@ -87,7 +87,17 @@ def _in_turn(plan: Plan, steps: Sequence[Transform]) -> None:
 
 
 class _Container(Transform):
-    transforms: list[Transform]
+    @property
+    def transforms(self) -> list[Transform]:
+        """Programs edit this list, and may put another library's step in it."""
+        steps = vars(self)["transforms"]
+        for at, step in enumerate(steps):
+            steps[at] = _translated(step)
+        return steps
+
+    @transforms.setter
+    def transforms(self, steps: Iterable[Any]) -> None:
+        vars(self)["transforms"] = list(steps)
 
     @property
     def _on_batches(self) -> bool:  # type: ignore[override]

@@ -15,7 +15,6 @@ from gpuaug.samples.annotations import Boxes, Keypoints, MovedBoxes
 from gpuaug.samples.columns import CLIPPED_ANYWAY, Column, Table
 from gpuaug.samples.maps import Masks
 from gpuaug.samples.planning import kept_rows
-from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Plan, outline, rerooted
 from gpuaug.transforms.base import Transform
 from gpuaug.translation.libraries import Fixed, Untranslatable
@@ -125,13 +124,11 @@ def _real_boxes(column: Column) -> dict[Column, Any]:
 
 
 def _picked(field: Any, picks: np.ndarray) -> Any:
-    if not isinstance(field, Masks | Keypoints):
-        return kept_rows(field, picks)
-    root: Any = field._with_history(None)
     if isinstance(field, Masks):
-        root._source = InMemory(root._source.pixels.take(picks, 2), root._source.name)
-    else:
-        root._points = root._points[picks]
+        return Masks(kept) if isinstance(kept := field[picks], np.ndarray) else kept
+    if not isinstance(field, Keypoints):
+        return kept_rows(field, picks)
+    root = field._with(_points=field._points[picks], _history=None)
     return root._with_history(rerooted(field._history, root))
 
 

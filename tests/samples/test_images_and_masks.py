@@ -221,3 +221,16 @@ def test_any_kind_of_name_or_entry_is_read_as_a_file(tmp_path):
     for source in (*names, bytearray(path.read_bytes()), {"bytes": memoryview(path.read_bytes())}):
         assert np.asarray(gpuaug.Image(source)).tolist() == np.dstack([pixels] * 3).tolist()
         assert np.asarray(gpuaug.Mask(source)).tolist() == pixels.tolist()
+
+
+@pytest.mark.parametrize(
+    "key", [slice(1, None), [2, 0], np.array([True, False, True]), torch.tensor([1]), []]
+)
+def test_instance_masks_are_chosen_as_an_arrays_rows(key):
+    stack = np.random.default_rng(0).integers(0, 2, (3, 6, 8), np.uint8)
+    masks = gpuaug.transforms.RandomHorizontalFlip(1)(gpuaug.Masks(stack))
+    expected = stack[np.asarray(key) if torch.is_tensor(key) else key, :, ::-1]
+    assert (type(masks[key]), len(masks[key])) == (gpuaug.Masks, len(expected))
+    assert np.array_equal(np.asarray(masks[key]), expected)
+    with pytest.warns(gpuaug.GpuaugWarning, match="Indexing instance masks"):
+        assert np.array_equal(masks[1], stack[1, :, ::-1])

@@ -109,3 +109,13 @@ def test_a_transform_with_nothing_to_act_on_is_an_error():
         load([torch.zeros(3, 4, 4)], T.Resize(2))
     with pytest.raises(ValueError, match=r"gpuaug\.Image"):
         T.Resize(2)(torch.zeros(3, 4, 4))
+
+
+def test_a_step_put_in_later_is_translated():
+    from torchvision import transforms as theirs
+
+    pipeline = gpuaug.translate(theirs.Compose([theirs.Resize((9, 9)), theirs.ToTensor()]))
+    pipeline.transforms[0] = theirs.CenterCrop(6)
+    image = torch.arange(300).to(torch.uint8).view(3, 10, 10)
+    (batch,) = gpuaug.DataLoader([gpuaug.Image(image)], transform=pipeline)
+    torch.testing.assert_close(batch[0], image[:, 2:8, 2:8] / 255)
