@@ -61,7 +61,11 @@ class ReuseGuard:
             vars(tensor).update(vars(value))
             return tensor
 
-        return nest.replace(sample, np.ndarray | torch.Tensor, kept)
+        result = nest.replace(sample, np.ndarray | torch.Tensor, kept)
+        if result is sample and not self._on_trial:  # The search itself must not go on for ever.
+            self._left -= _LEAST_USED
+            self.is_wary = self._is_reused or self._left >= 0
+        return result
 
     def _copy_if_wary(self, pixels: np.ndarray) -> np.ndarray:
         if self._is_reused:
