@@ -158,4 +158,4 @@ def _failed_expression(call: TracebackType) -> list[dis.Instruction]:
         if None not in step.positions and step.positions[::2] < start:
             break
         kept.append(step)
-    return kept[::-1]
+    return [step for step in reversed(kept) if step.opname != "PUSH_NULL"]
