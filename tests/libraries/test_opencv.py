@@ -52,6 +52,8 @@ def both(code, path, flags=real.IMREAD_COLOR):
 @pytest.mark.parametrize("flags", [real.IMREAD_COLOR, real.IMREAD_GRAYSCALE])
 @pytest.mark.parametrize("name", EXACT)
 def test_moving_whole_pixels_is_exact(files, name, flags):
+    if name == "warp nearest" and flags and real.__version__ < "5":
+        pytest.skip("OpenCV 4 rounds a warp's coordinates to 1/1024 of a pixel")
     assert_alike(*both(EXACT[name], files["rgb" if flags else "ids"], flags))
 
 

@@ -61,6 +61,8 @@ def test_each_processor_as_the_loaders_transform(model, kind):
     ids=str,
 )
 def test_options_given_at_first_or_in_the_call(kind, options):
+    if options.get("resample") == 1 and not kind and torch.__version__ < "2.12":
+        pytest.skip("with no Lanczos filter in torch, the processor takes the bicubic one")
     processor = make("Bit", kind, **options)
     assert_close(load(list(map(gpuaug.Image, photos())), processor), processor, photos())
     plain = gpuaug.translate(make("Bit", kind))

@@ -106,6 +106,8 @@ def files(tmp_path):
 @pytest.mark.parametrize("as_tensor", [False, True], ids=["pil", "tensor"])
 @cases(GEOMETRY + VALUES)
 def test_a_photo_is_within_two_levels_of_torchvisions(photo, as_tensor, name, arguments):
+    if as_tensor and any(each is LANCZOS for each in arguments) and torch.__version__ < "2.12":
+        pytest.skip("this torch has no Lanczos filter")
     source = F1.pil_to_tensor(photo) if as_tensor else photo
     expected = F2.to_image(getattr(F2, name)(source, *arguments))
     (found,) = load([getattr(F, name)(gpuaug.Image(source), *arguments)], dtype=torch.uint8)

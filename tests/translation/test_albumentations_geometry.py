@@ -122,8 +122,10 @@ def test_every_geometric_step_has_a_case():
 def test_pixels_masks_boxes_and_points_are_the_librarys(name, options, with_seed):
     image, original = waves(90, 121), pipeline(name, options)
     for seed in range(1 if name == "PiecewiseAffine" else 8 if name == "D4" else 3):
-        # OpenCV warps in float32, which may put one sample in 10,000 across a pixel's side.
-        slack = 2e-4 if name in ("Rotate", "SafeRotate", "ShiftScaleRotate", "Affine") else 0
+        # OpenCV 5 warps in float32, which may put one sample in 10,000 across a pixel's side.
+        # OpenCV 4 rounds its coordinates to 1/1024 of a pixel.
+        rounded = 2**-10 if cv2.__version__ < "5" else 2e-4
+        slack = rounded if name in ("Rotate", "SafeRotate", "ShiftScaleRotate", "Affine") else 0
         assert compare(original, with_seed(original, seed), image) <= slack
 
 
