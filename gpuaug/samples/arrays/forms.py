@@ -99,7 +99,7 @@ def arranged(planes: np.ndarray, form: ArrayForm) -> np.ndarray:
         planes = np.rint(planes)
     real = form.axes.replace("1", "")
     values = planes.transpose(["CHW".index(axis) for axis in real]) if "C" in real else planes[0]
-    values = np.expand_dims(values, [at for at, axis in enumerate(form.axes) if axis == "1"])
+    values = values[tuple(None if axis == "1" else slice(None) for axis in form.axes)]
     return np.array(values, form.dtype, order="C")
 
 
