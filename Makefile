@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 TORCH := torch==2.14.1 torchvision==0.29.1
 COLAB := 'torch==2.11.*' 'torchvision==0.26.*' 'triton==3.6.*' 'numpy==2.1.*' 'numba==0.61.*' \
 	'pillow==11.3.*'
-PYTEST := -m pytest -q -n 2 --dist loadfile
+# In their own order, since by default the few slow tests come last and leave a core idle.
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # Compiling all of torch at install takes minutes, so modules are compiled as they are first used.
 unexport PYTHONDONTWRITEBYTECODE
 
