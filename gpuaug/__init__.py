@@ -20,7 +20,7 @@ from gpuaug.samples.maps import Depth, Mask, Masks
 from gpuaug.storage import Cache
 from gpuaug.translation.libraries import translate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Boxes",
