@@ -1,5 +1,7 @@
 import copy
+import gc
 import json
+import mmap
 import os
 import time
 
@@ -110,7 +112,9 @@ class Hoarding(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         time.sleep(self.sleep)
-        self.kept.append(b"x" * self.size)
+        if self.size:  # Fresh pages, since malloc may still hold what earlier tests freed.
+            self.kept.append(pages := mmap.mmap(-1, self.size, mmap.MAP_PRIVATE))
+            pages.write(b"x" * self.size)
         return index
 
 
@@ -118,6 +122,7 @@ class Hoarding(torch.utils.data.Dataset):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("size", [0, 8_000_000])
 def test_growing_memory_here_and_in_workers(workers, size):
+    gc.collect()
     watched = gpuaug.diagnose(DataLoader(Hoarding(size), num_workers=workers))
     list(watched)
     assert ("growing_memory" in watched.stats().findings) == bool(size)
