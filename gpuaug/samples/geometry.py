@@ -11,11 +11,13 @@ from numpy import ndarray
 from torch import Tensor
 
 from gpuaug._errors import Misuse
+from gpuaug.device import download, queued_work, upload
 from gpuaug.plan import geometry
 from gpuaug.plan.geometry import Size
 from gpuaug.plan.ops import ClipBoxes, Displace, Warp
 from gpuaug.plan.rotated import move_rotated_boxes
 from gpuaug.samples.annotations import FORMATS, Annotation, checked_format, from_corners, to_corners
+from gpuaug.samples.arrays.torchlike import numpy_dtype
 from gpuaug.samples.leaves import Image
 from gpuaug.samples.sources import InMemory
 from gpuaug.samples.tracks import Track
@@ -236,8 +238,10 @@ def _restored_boxes(boxes: Tensor, frame: _Frame, format: str) -> Tensor:
 
 def _restored_rotated(boxes: Tensor, frame: _Frame, format: str) -> Tensor:
     """On the host, where they are made rectangles again and clipped as the loader's own are."""
-    corners, row = to_corners(boxes.detach().cpu().double().numpy(), format), np.arange(1)
+    for event in queued_work(boxes.device):  # The model may still be writing them.
+        event.synchronize()
+    corners, row = to_corners(download(boxes.detach()).astype(float), format), np.arange(1)
     back = Warp(frame.forward[None], np.array([frame.source]), "bilinear")
     owners, sizes = row.repeat(len(boxes)), np.array([frame.size])
     moved = move_rotated_boxes(corners, owners, sizes, [(row, back), (row, ClipBoxes())], False)
-    return torch.from_numpy(from_corners(moved[0], format)).to(boxes)
+    return upload(from_corners(moved[0], format), numpy_dtype(boxes.dtype).type, boxes.device)

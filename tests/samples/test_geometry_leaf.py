@@ -199,3 +199,15 @@ def test_rotated_boxes_come_back(format, box):
     assert geometry.restore_boxes([[]], format)[0].shape == (0, len(box))
     with pytest.raises(TypeError, match=r"not dict\. Take the maps or boxes out"):
         geometry.restore_boxes([{"boxes": found}], format)
+
+
+@pytest.mark.gpu
+def test_rotated_boxes_come_back_on_their_device():
+    sample = gpuaug.Image(np.zeros((60, 100, 3), np.uint8)), gpuaug.Geometry()
+    ((_, geometry),) = gpuaug.DataLoader([sample], transform=T.Resize((30, 50)), device="cpu")
+    predicted = (
+        torch.tensor([[[50.0, 30, 20, 12, 40]]]).cuda() / 2
+    )  # Still queued, as a model's are.
+    (restored,) = geometry.restore_boxes(predicted, "cxcywhr")
+    assert restored.device == predicted.device
+    torch.testing.assert_close(restored.cpu(), torch.tensor([[50.0, 30, 20, 12, 20]]))
