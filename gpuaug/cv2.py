@@ -15,7 +15,7 @@ from numpy import ndarray
 from gpuaug._errors import BadSample
 from gpuaug.plan.fuse import peak_of
 from gpuaug.plan.geometry import scaling
-from gpuaug.plan.ops import TRANSPOSED, Cast, Fill, Present, Warp, orientation
+from gpuaug.plan.ops import TRANSPOSED, Cast, Fill, Present, Warp
 from gpuaug.plan.steps.filters import blur_within
 from gpuaug.samples.arrays import forms
 from gpuaug.samples.arrays.forms import LUMA
@@ -186,7 +186,7 @@ def rotate(src: Any, rotateCode: int, dst: Any = None) -> Any:
 def _flip(plan: Plan, codes: ndarray) -> None:
     """By EXIF's codes."""
     _drop_lone_channel(plan)
-    plan.add(orientation(codes, plan.sizes))
+    forms.turn.record(plan, codes)
 
 
 def _warp(src: Any, dst: Any, matrix: Any, dsize: Any, flags: int, border: int, value: Any) -> Any:

@@ -92,7 +92,8 @@ class _Container(Transform):
         """Programs edit this list, and may put another library's step in it."""
         steps = vars(self)["transforms"]
         for at, step in enumerate(steps):
-            steps[at] = _translated(step)
+            if not isinstance(step, Transform):
+                steps[at] = _translated(step)
         return steps
 
     @transforms.setter

@@ -157,8 +157,16 @@ class Fetcher:
         values, at, keys = [], self._at, fetched.keys
         for row, index in enumerate(fetched.indices):
             at[0] = row
+            enter_scope(keys[row])
             try:
-                values.append(self._kept(_sample(get, index, keys[row])))
+                try:
+                    sample = get(index)
+                except Exception as error:
+                    if not (leaf_remedy(error) or Statistic.__name__ in str(error)):
+                        raise
+                    enter_scope(keys[row])
+                    sample = again_with_real_values(partial(get, index), error)
+                values.append(self._kept(sample))
             except Exception as error:
                 values.append(None)
                 fetched.failures[row] = failure_of(error, "__getitem__")
@@ -242,17 +250,6 @@ class Fetcher:
 def shard_pipe(dataset: Any, ranks: int, rank: int, workers: int = 1, worker: int = 0) -> None:
     if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
         graph_settings.apply_sharding(dataset, workers * ranks, worker * ranks + rank)
-
-
-def _sample(get: Callable[[Any], Any], index: Any, key: bytes) -> Any:
-    enter_scope(key)
-    try:
-        return get(index)
-    except Exception as error:
-        if not (leaf_remedy(error) or Statistic.__name__ in str(error)):
-            raise
-        enter_scope(key)
-        return again_with_real_values(partial(get, index), error)
 
 
 def _copy_plain_entries(column: Column) -> None:
